@@ -1,0 +1,5 @@
+#include "buffers.h"
+
+PYBIND11_MODULE(_native, module) {
+    bind_climb(module);
+}

@@ -1,0 +1,229 @@
+"""What all attacks share around their search: set-up, progress, checkpoints, signals and the record."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..evaluate.choose import Choice, Route, check_request, choose
+from ..evaluate.job import Job
+from ..models.classifier import Classifier, Model, as_classifier
+from ..models.modes import arithmetic, evaluating, isolated, resolve_device
+from ..results.checkpoint import Checkpoint, Saved
+from ..results.result import Result
+from .monitor import Callback, Monitor, Status
+from .record import environment
+from .signals import HeldSignals
+from .wave import Objective
+from .workers import Workers
+
+logger = logging.getLogger("engine")
+
+CheckpointLike = Checkpoint | str | os.PathLike[str] | None
+
+
+@dataclass
+class Options:
+    backend: str = "auto"
+    precision: str = "auto"
+    device: str | torch.device | None = None
+    checkpoint: CheckpointLike = None
+    callback: Callback | None = None
+    callback_every: float = 1.0
+    progress: bool | None = None
+    distributed: bool = False
+
+
+class Search(Protocol):
+    def advance(self) -> Iterator[None]:
+        """Do the work, yielding often, at points where the other methods may be called."""
+
+    def agree(self, stop: bool) -> bool:
+        """Whether all workers stop now, given whether this one wants to."""
+
+    def status(self) -> Status: ...
+
+    def state(self) -> tuple[dict[str, Tensor], int]:
+        """What a checkpoint holds, and the furthest step in it."""
+
+    def result(self, config: dict[str, Any], alone: bool) -> Result:
+        """The work so far. After an error it is made `alone`: the model or other workers may be gone."""
+
+
+class Run:
+    def __init__(self, classifier: Classifier, device: torch.device, options: Options, began: float) -> None:
+        self.classifier, self.device, self.options, self._began = classifier, device, options, began
+        self.workers = Workers(options.distributed, device)
+        self.checkpoint: Checkpoint | None = None
+        self.route, self.reason = Route("reference", "fp32"), "asked for"
+        self._earlier: dict[str, Any] = {}
+
+    def resume(
+        self, job: Job, config: dict[str, Any], identity: dict[str, Any], budget: int
+    ) -> dict[str, Tensor]:
+        """The checkpoint's state, or none. `config` and `identity` are what must match it."""
+        check_request(job, self.options.backend, self.options.precision)
+        self.job, self._config, self._budget = job, config, budget
+        self._model = self.classifier.describe()
+        self._settings = {name: value for name, value in config.items() if name not in ("T", "generations")}
+        self._settings |= identity | {name: value for name, value in self._model.items() if name != "name"}
+        self._settings |= {"backend": self.options.backend, "precision": self.options.precision}
+        if self._model["weights_sha256"] is None:
+            self._settings["the model's output"] = {"sample": self.classifier.sample_scores}
+        saved = self.checkpoint and self.checkpoint.load(self._settings, budget)
+        state, self._earlier = self.workers.share(*(saved or ({}, {})))
+        if state:
+            logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
+        return state
+
+    def sample_objective(self, objective: Objective | None, targets: Tensor) -> dict[str, Any]:
+        """Its value on fixed logits tells two objectives apart, where their names may not."""
+        if objective is None:
+            return {}
+        logits = torch.arange(self.classifier.num_classes, device=self.device).float().sin()[None]
+        value = torch.as_tensor(objective(logits, targets[:1].to(self.device))).nan_to_num()
+        return {"the objective's value": {"sample": value.flatten().tolist()}}
+
+    def choose(self) -> Choice:
+        """`auto` decides once: for all workers, and for a resumed run unless that grows or moves."""
+        earlier, asked = self._earlier, (self.options.backend, self.options.precision)
+        kept = (earlier.get("budget"), earlier.get("device")) == (self._budget, self.device.type)
+        choice = self.build(*(earlier["route"] if kept else asked))
+        route, reason = self.workers.share({}, [choice.route, earlier["reason"] if kept else choice.reason])[
+            1
+        ]
+        self.route, self.reason = Route(*route), reason
+        return choice if choice.route == self.route else self.build(*route)
+
+    def build(self, backend: str, precision: str) -> Choice:
+        while True:
+            try:
+                return choose(self.job, backend, precision)
+            except torch.OutOfMemoryError:
+                self.job.shrink()
+
+    def supervise(self, search: Search) -> Result:
+        """Run the search to its end, or until it is stopped, losing no work on the way."""
+        self._ready = time.perf_counter()
+        self._searched: float | None = None
+        options, leads = self.options, self.workers.rank == 0
+        monitor = Monitor(
+            search.status,
+            leads and options.progress,
+            options.callback if leads else None,
+            options.callback_every,
+        )
+        held = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.checkpoint is not None else []))
+        try:
+            with held, contextlib.closing(monitor):
+                stopped = self._drive(search, monitor, held)
+        except (Exception, KeyboardInterrupt) as error:
+            self._rescue(search, error)
+            raise
+        if held.caught and (options.checkpoint is not None):
+            signal.raise_signal(held.caught)  # the work is on disk: let the signal do what it would have
+        if held.caught and stopped:
+            logger.warning("Interrupted: the result holds only the work done so far.")
+        cause = None if not stopped else "signal" if held.caught else "callback"
+        try:
+            return search.result(self._record(cause), alone=False)
+        except (Exception, KeyboardInterrupt) as error:
+            self._rescue(search, error)
+            raise
+
+    def final_logits(self, images: Tensor, alone: bool) -> Tensor:
+        """The plain model's verdict, which the workers share out. NaN if, after an error, it gives none."""
+        logits = torch.full((len(images), self.classifier.num_classes), torch.nan, device="cpu")
+        if alone:
+            with contextlib.suppress(Exception):
+                logits[:] = self.job.plain_logits(images)
+            return logits
+        own = images.tensor_split(self.workers.count)[self.workers.rank]
+        parts = self.workers.exchange({"logits": self.job.plain_logits(own) if len(own) else logits[:0]})
+        return torch.cat([part["logits"].float().cpu() for part in parts])
+
+    def _drive(self, search: Search, monitor: Monitor, held: HeldSignals) -> bool:
+        stop = stopped = False
+        for _ in search.advance():
+            asked = stop
+            stop = monitor.look() or stop or held.caught is not None
+            # On a signal, write before waiting for the other workers, who may be gone.
+            if self.checkpoint and (self.checkpoint.due or (stop and not asked and self.workers.count > 1)):
+                self._save(search)
+            if stopped := search.agree(stop):
+                break
+        self._searched = time.perf_counter()
+        stopped = stopped and search.status().remaining > 0
+        self._save(search, finished=not stopped)
+        monitor.look(last=True)
+        return stopped
+
+    def _save(self, search: Search, finished: bool = False) -> None:
+        if self.checkpoint:
+            state, reached = search.state()
+            notes = {
+                "settings": self._settings,
+                "budget": self._budget,
+                "reached": reached,
+                "finished": finished,
+            }
+            notes |= {"route": self.route, "reason": self.reason, "device": self.device.type}
+            self.checkpoint.save(Saved(state, notes | {"timings": self._timings()}))
+
+    def _rescue(self, search: Search, error: BaseException) -> None:
+        """Keep what can be kept, without hiding the error that ended the run."""
+        with contextlib.suppress(Exception):
+            self._save(search)
+        with contextlib.suppress(Exception):
+            error.result = search.result(self._record("error"), alone=True)  # type: ignore[attr-defined]
+            error.add_note("The work so far is this exception's `result` attribute.")
+
+    def _timings(self) -> dict[str, float]:
+        own = {
+            "setup": self._ready - self._began,
+            "search": (self._searched or time.perf_counter()) - self._ready,
+        }
+        return {
+            name: seconds + self._earlier.get("timings", {}).get(name, 0) for name, seconds in own.items()
+        }
+
+    def _record(self, stopped: str | None) -> dict[str, Any]:
+        return self._config | {
+            "stopped": stopped,
+            "model": self._model,
+            "backend": self.route.backend,
+            "precision": self.route.precision,
+            "backend_reason": self.reason,
+            "batch_size": self.job.batch_size,
+            "workers": self.workers.count,
+            "probe_queries": self.classifier.probe_queries + self.job.probe_queries,
+            "timings": self._timings(),
+            **environment(self.device),
+        }
+
+
+@contextlib.contextmanager
+def open_run(model: Model, options: Options) -> Iterator[Run]:
+    began, device = time.perf_counter(), resolve_device(options.device)
+    if options.callback is not None and not callable(options.callback):
+        raise SpoofError(f"callback must be a function of a dict of metrics, not {options.callback!r}")
+    with contextlib.ExitStack() as scope:
+        scope.enter_context(isolated())
+        if device.type == "cuda":
+            scope.enter_context(torch.cuda.device(device))
+        run = Run(as_classifier(model), device, options, began)
+        if (given := options.checkpoint) is not None and run.workers.rank == 0:
+            run.checkpoint = scope.enter_context(
+                given if isinstance(given, Checkpoint) else Checkpoint(given)
+            )
+        scope.enter_context(evaluating(run.classifier.model))
+        scope.enter_context(arithmetic(device, tf32=options.precision == "tf32"))
+        yield run

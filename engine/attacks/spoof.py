@@ -1,0 +1,129 @@
+"""SPOOF (Gupta, Adami and Dolson): change one value of a blank image, and keep it if the target gained."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..evaluate.job import Job
+from ..evaluate.protocol import USUAL_ACCEPTANCE, Evaluator
+from ..evaluate.replay import Replay
+from ..kernels.advance import ACCEPTED, ACCEPTED_ON_TOP
+from ..kernels.dispatch import ceil_div
+from ..kernels.draw import draw_reference
+from ..kernels.odds import odds_reference
+from ..kernels.pixel import make_streams, whole_number
+from ..models.classifier import Model
+from ..models.labels import Targets, resolve_targets
+from ..results.result import Result
+from ..results.store import digest_of
+from .ledger import Ledger, make_goal
+from .monitor import Callback
+from .run import CheckpointLike, Options, Run, open_run
+from .schedule import Schedule
+from .start import check_memory, start_images
+from .wave import Objective, Wave
+
+
+class PlainModel(NamedTuple):
+    classify: Callable[[Tensor], Tensor]
+    wave_size: int = 1
+
+
+def algorithm_1(wave: Wave, model: PlainModel) -> Iterator[int]:
+    """The paper's loop for one target, with no kernels: the `reference` back end."""
+    state = wave.climbs
+    x = state.images
+    wave.begin(*wave.score(model.classify(x), odds_reference))
+    indices, values = draw_reference(wave.streams, state.step, state.end, len(wave.steps))
+    for t, (index, value) in enumerate(zip(indices, values, strict=True)):
+        if state.odds >= wave.goal.stop_odds:
+            return
+        candidate = x.clone()
+        candidate.view(-1)[index] = value
+        score, odds, top = wave.score(model.classify(candidate), odds_reference)
+        if score > state.best and not torch.equal(candidate, x):
+            x[:], state.best[:] = candidate, score
+            state.odds[:] = state.trace_odds[:, t] = odds
+            state.trace_mark[:, t] = ACCEPTED_ON_TOP if top else ACCEPTED
+        state.step.add_(1)
+        yield 1
+
+
+def step(wave: Wave, evaluator: Evaluator, depth: int) -> None:
+    """One step of the same loop for a whole wave, in place, with `depth` proposals a target."""
+    index, value = wave.propose(depth)
+    logits = evaluator.query(index, value)
+    evaluator.commit(wave.judge(index, value, logits))
+
+
+def climb(wave: Wave, evaluator: Evaluator) -> Iterator[int]:
+    """Take a wave through its slice. After each burst of steps, yields how many proposals it scored."""
+    state = wave.climbs
+    wave.begin(*wave.score(evaluator.begin(state.images)))
+    yield 0
+    replay_at = functools.cache(lambda depth: Replay(lambda: step(wave, evaluator, depth), evaluator))
+    acceptance, decided, accepted = USUAL_ACCEPTANCE if wave.steps.start else 0.5, int(state.step.sum()), 0
+    while (left := (state.end - state.step).cpu()).any():
+        depth = evaluator.depth(left > 0, acceptance)
+        passes = min(evaluator.burst, ceil_div(int(left.max()), depth))
+        for _ in range(passes):
+            replay_at(depth)()
+        yield passes * int(left.clamp(max=depth).sum())
+        # The rate over about the last hundred decisions.
+        before, decided, accepted = (
+            (decided, accepted),
+            int(state.step.sum()),
+            int(state.trace_mark.count_nonzero()),
+        )
+        acceptance = max((100 * acceptance + accepted - before[1]) / (100 + decided - before[0]), 1e-3)
+
+
+def spoof(
+    model: Model,
+    T: int = 50_000,
+    *,
+    targets: Targets = None,
+    seed: int = 0,
+    init: str | Tensor = "black",
+    levels: int | None = 256,
+    stop_at: float | None = None,
+    backend: str = "auto",
+    precision: str = "auto",
+    objective: Objective | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    speculation: int | None = None,
+    checkpoint: CheckpointLike = None,
+    callback: Callback | None = None,
+    callback_every: float = 1.0,
+    progress: bool | None = None,
+    distributed: bool = False,
+) -> Result:
+    """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
+    budget, goal = whole_number("T", T, 1), make_goal(objective, stop_at)
+    options = Options(backend, precision, device, checkpoint, callback, callback_every, progress, distributed)
+    with open_run(model, options) as run:
+        classifier, shape = run.classifier, run.classifier.input_shape
+        streams = make_streams(shape, resolve_targets(targets, classifier.labels), seed, levels)
+        check_memory(len(streams.targets), shape, classifier.num_classes)
+        ledger = Ledger(streams, start_images(init, shape, streams), goal, run.device)
+        rows = ceil_div(len(streams.targets), run.workers.count)
+        job = Job(classifier, run.device, rows, budget, batch_size, speculation)
+        config = {"attack": "spoof", "T": budget, **ledger.settings(init, stop_at)}
+        if state := run.resume(job, config, _identity(run, ledger), budget):
+            ledger.restore(state, budget, rewind=not classifier.opaque)
+        if backend == "reference":
+            return run.supervise(Schedule(run, ledger, budget, algorithm_1, PlainModel(job.plain_logits)))
+        return run.supervise(Schedule(run, ledger, budget, climb, run.choose().evaluator))
+
+
+def _identity(run: Run, ledger: Ledger) -> dict[str, Any]:
+    """What else a checkpoint must match."""
+    if run.checkpoint is None:
+        return {}
+    targets = ledger.streams.targets
+    identity = {"targets": targets.tolist(), "the start images' hash": digest_of({"start": ledger.start})}
+    return identity | run.sample_objective(ledger.goal.objective, targets)

@@ -1,0 +1,62 @@
+"""The images that climbs start from."""
+
+import math
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..kernels.draw import Streams
+from ..results.pixels import pack
+
+INITS = ("black", "white", "random")
+
+
+def check_memory(rows: int, shape: tuple[int, ...], classes: int) -> None:
+    """Refuse a job whose result would not fit: its images as floats and as bytes, logits and history."""
+    needed = rows * (5 * math.prod(shape) + 20 * classes + 2_000)
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise SpoofError(
+            f"the results of {rows:,} targets need {needed / 1e9:,.1f} GB of memory, and "
+            f"{available / 1e9:,.1f} GB are free: split the targets over several runs"
+        )
+
+
+def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:
+    """One image for all rows or one for each, rounded to the levels and packed."""
+    if isinstance(init, str):
+        if init not in INITS:
+            raise SpoofError(f"init must be {', '.join(INITS)} or a tensor of images, not {init!r}")
+        if init != "random":
+            return torch.full((1, *shape), 255 * (init == "white"), dtype=torch.uint8, device="cpu")
+        images = torch.empty((len(streams.targets), *shape), dtype=torch.float32, device="cpu")
+        for image, *stream in zip(images, streams.targets.tolist(), streams.repeats.tolist(), strict=True):
+            generator = np.random.Generator(np.random.Philox([streams.seed, *stream]))
+            generator.random(dtype=np.float32, out=image.numpy())
+    else:
+        images = _given_images(init, shape, len(streams.targets))
+    if streams.levels:
+        images.mul_(streams.levels - 1).round_().div_(streams.levels - 1)
+    return pack(images)
+
+
+def _given_images(init: Any, shape: tuple[int, ...], rows: int) -> Tensor:
+    try:
+        given = torch.as_tensor(init).detach()
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise SpoofError(
+            f"init must be {', '.join(INITS)} or a tensor, not a {type(init).__name__}"
+        ) from error
+    if given.shape not in (shape, (1, *shape), (rows, *shape)):
+        raise SpoofError(f"start images must be shaped {shape} or {(rows, *shape)}, not {tuple(given.shape)}")
+    images = given.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1, *shape)
+    low, high = map(float, images.aminmax())
+    if not 0 <= low <= high <= 1:
+        raise SpoofError(
+            f"start images must lie in [0, 1], not normalised; these span {low:.4g} to {high:.4g}"
+        )
+    return images

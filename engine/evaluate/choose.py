@@ -1,0 +1,145 @@
+"""Build the back end that was asked for, or find the fastest right one for `auto`."""
+
+import logging
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..errors import SpoofError, cause_of
+from ..models.onnx import OnnxModel
+from .dense import DenseEvaluator
+from .job import Job
+from .probe import check, measure_rate
+from .protocol import Evaluator
+
+logger = logging.getLogger("engine")
+
+BACKENDS = ("auto", "reference", "eager", "compile", "onnx")
+PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16")
+
+_LOST_GAIN_LIMIT = 0.005  # for a precision that the user did not ask for
+_PAYBACK = 3  # a path is tried if it might save this many times what it takes to set up
+_SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
+
+
+class Route(NamedTuple):
+    backend: str
+    precision: str
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.precision}"
+
+
+@dataclass
+class Choice:
+    evaluator: Evaluator
+    route: Route
+    reason: str
+
+
+def check_request(job: Job, backend: str, precision: str) -> None:
+    """Refuse a back end or precision that cannot serve this model on this device."""
+    for name, given, known in (("backend", backend, BACKENDS), ("precision", precision, PRECISIONS)):
+        if given not in known:
+            raise SpoofError(f"{name} must be one of {', '.join(known)}, not {given!r}")
+    model = job.classifier.model
+    if precision == "tf32" and job.device.type != "cuda":
+        raise SpoofError(f"precision {precision} needs a CUDA device")
+    if backend == "reference" and precision not in ("auto", "fp32"):
+        raise SpoofError(f"the reference back end runs in fp32, not {precision}")
+    if isinstance(model, nn.Module):
+        return
+    kind, own = ("an ONNX file", "onnx") if isinstance(model, OnnxModel) else ("a plain callable", "eager")
+    if backend not in ("auto", "reference", own):
+        raise SpoofError(f"the {backend} back end needs a torch module; {kind} runs on {own}")
+    if precision not in ("auto", "fp32", "tf32"):
+        raise SpoofError(f"precision {precision} needs a torch module; {kind} runs in its own precision")
+
+
+def choose(job: Job, backend: str, precision: str) -> Choice:
+    check_request(job, backend, precision)
+    exact = "fp32" if precision == "auto" else precision
+    if not isinstance(job.classifier.model, nn.Module):
+        route = Route("eager" if job.classifier.opaque else "onnx", exact)
+        return Choice(_start(job, route), route, "the only fast path for this kind of model")
+    tries_half = precision == "auto" and job.device.type == "cuda"
+    if backend == "auto":
+        return _fastest(job, exact, tries_half)
+    reason = "asked for"
+    if tries_half and backend != "onnx":
+        try:
+            route = Route(backend, "fp16")
+            return Choice(_start(job, route, on_trial=True), route, reason)
+        except SpoofError as error:
+            reason += f"; {error}"
+    return Choice(_start(job, Route(backend, exact)), Route(backend, exact), reason)
+
+
+def _start(job: Job, route: Route, on_trial: bool = False) -> Evaluator:
+    """Build and check a path. One `on_trial` must also show that its precision decides well."""
+    try:
+        evaluator = DenseEvaluator(job, *route)
+        if route != ("eager", "fp32") and not job.classifier.opaque:
+            lost = check(job, evaluator, route.precision, proposals=1024 if on_trial else 4)
+            if on_trial and lost > _LOST_GAIN_LIMIT:
+                raise SpoofError(f"its rounding loses {lost:.1%} of the gain")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise SpoofError(f"{route} cannot run {job.classifier.name}: {cause_of(error)}") from error
+    return evaluator
+
+
+def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
+    best = Choice(_start(job, Route("eager", exact)), Route("eager", exact), "the run is too short to tune")
+    queries = job.rows * job.steps
+    if queries < _SHORT_RUN * job.in_flight:
+        return best
+    rates = {best.route: measure_rate(job, best.evaluator)}
+    notes = []
+    for route in _candidates(job, exact, tries_half):
+        half = route.precision != exact
+        if tries_half and route.backend == "compile" and half != (Route("eager", "fp16") in rates):
+            continue  # eager has shown which precision to compile
+        saving = queries / rates[best.route] - queries / _hoped_rate(route, rates, job)
+        if saving < _PAYBACK * _setup_seconds(route, job):
+            notes.append(f"{route} would not repay its set-up")
+            continue
+        try:
+            evaluator = _start(job, route, on_trial=half)
+            rates[route] = measure_rate(job, evaluator)
+        except SpoofError as error:
+            notes.append(cause_of(error))
+            logger.info("%s", notes[-1])
+            continue
+        if rates[route] > 1.03 * rates[best.route]:  # a margin, so that noise seldom decides
+            best = Choice(evaluator, route, "")
+        del evaluator
+    timed = ", ".join(f"{route} {rate:,.0f}" for route, rate in rates.items())
+    best.reason = "; ".join([f"queries/s when probed: {timed}", *notes])
+    return best
+
+
+def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
+    if job.device.type == "cpu":
+        return [Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
+    return [Route("eager", "fp16"), Route("compile", "fp16")] * tries_half + [Route("compile", exact)]
+
+
+def _hoped_rate(route: Route, rates: dict[Route, float], job: Job) -> float:
+    """The most that a path is likely to reach, going by those that were timed."""
+    optimised = [rate for known, rate in rates.items() if known.backend in ("onnx", "compile")]
+    if optimised:
+        return 1.2 * max(optimised)
+    eager = max(rate for known, rate in rates.items() if known.backend == "eager")
+    return eager * (4 if route.backend == "eager" else 2.5)
+
+
+def _setup_seconds(route: Route, job: Job) -> float:
+    """Rough costs on two cores, from the number of modules and the size of the weights."""
+    fixed, per_module, per_gigabyte = {"eager": (0.2, 0, 1), "onnx": (2, 0.015, 8), "compile": (12, 0.1, 10)}[
+        route.backend
+    ]
+    return fixed + per_module * sum(1 for _ in job.network.modules()) + per_gigabyte * job.weight_bytes / 1e9

@@ -1,0 +1,102 @@
+"""Check a fast path against the plain model, and time it, before a run relies on it."""
+
+import math
+import time
+
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..kernels.advance import Kept
+from ..kernels.draw import draw
+from ..kernels.odds import target_odds
+from ..kernels.pixel import make_streams
+from ..kernels.swap import swap_
+from .job import Job
+from .protocol import USUAL_ACCEPTANCE, Evaluator, steps_gained
+from .replay import Replay
+
+# The error allowed in the logits, as a share of their size. Right paths stay ten times below it.
+_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "fp8": 2e-2}
+_TIMING_SECONDS = 0.15
+
+
+def lost_gain(gain: Tensor, true_gain: Tensor) -> float:
+    """The size of the wrong decisions, as a share of the gain that was on offer."""
+    lost = float(true_gain[(gain > 0) != (true_gain > 0)].abs().sum())
+    offered = float(true_gain.clamp(min=0).sum())
+    return lost / offered if offered else math.inf if lost else 0.0
+
+
+def probe_images(job: Job, rows: int) -> Tensor:
+    """Canvases as they look in mid-climb: black, with a few values set."""
+    generator = torch.Generator().manual_seed(0)
+    images = job.blank(rows)
+    values = images[0].numel()
+    count = max(values // 500, min(values, 32))
+    index = torch.randint(values, (rows, count), generator=generator, device="cpu")
+    value = torch.randint(256, (rows, count), generator=generator, device="cpu").float() / 255
+    return images.view(rows, -1).scatter_(1, index.to(job.device), value.to(job.device)).view_as(images)
+
+
+def nothing_kept(rows: int, device: torch.device) -> Kept:
+    none = torch.full((rows,), -1, device=device)
+    return Kept(none, none, torch.zeros(rows, dtype=torch.float32, device=device))
+
+
+def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> float:
+    """Raise unless the evaluator follows the plain model through accepted changes. Return its lost gain."""
+    rows = min(evaluator.wave_size, max(proposals // 2, 1))
+    images = probe_images(job, rows)
+    rounds = max(proposals // rows, 2)
+    index, value = _proposals(job, rows, rounds)
+    logits, truth = [evaluator.begin(images).double().clone()], [job.plain_logits(images).double()]
+    for place, new in zip(index, value, strict=True):
+        logits.append(evaluator.query(place[None], new[None]).double().clone())
+        swap_(images, place, new)
+        evaluator.commit(Kept(torch.zeros_like(place), place, new))
+        truth.append(job.plain_logits(images).double())
+    job.probe_queries += 2 * (rounds + 1) * rows
+    ours, true = (torch.stack(steps).nan_to_num(0, 0, 0) for steps in (logits, truth))
+    error = float((ours - true).norm() / true.norm().clamp(min=1e-30))
+    if error > _TOLERANCE[precision]:
+        raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
+    targets = torch.arange(rows, device=job.device) % job.classifier.num_classes
+    gain, true_gain = (
+        target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true)
+    )
+    return lost_gain(gain, true_gain)
+
+
+def measure_rate(job: Job, evaluator: Evaluator) -> float:
+    """Queries per second that a climb can expect."""
+    rows = evaluator.wave_size
+    evaluator.begin(probe_images(job, rows))
+    depth = evaluator.depth(torch.ones(rows, dtype=torch.bool, device="cpu"), USUAL_ACCEPTANCE)
+    index, value = _proposals(job, rows, depth)
+    kept = nothing_kept(rows, job.device)
+
+    def step() -> None:
+        evaluator.query(index, value)
+        evaluator.commit(kept)
+
+    replay = Replay(step, evaluator)
+    passes = replay.warm_up()
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < _TIMING_SECONDS:
+        began = clock(job.device)
+        replay()
+        times.append(clock(job.device) - began)
+    job.probe_queries += rows + (passes + len(times)) * index.numel()
+    return rows * steps_gained(depth, USUAL_ACCEPTANCE) / min(times)
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _proposals(job: Job, rows: int, depth: int) -> tuple[Tensor, Tensor]:
+    first = torch.zeros(rows, dtype=torch.int64, device=job.device)
+    return draw(make_streams(job.classifier.input_shape, first, 0, 256), first, first + depth, depth)

@@ -1,0 +1,47 @@
+"""The seam between the climb and whatever scores its proposals."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from ..kernels.advance import Kept
+from ..kernels.dispatch import ceil_div
+
+MAX_DEPTH = 64
+USUAL_ACCEPTANCE = 0.1  # for a depth that has to be fixed before the climb
+
+
+class Evaluator(Protocol):
+    wave_size: int  # the most images that `begin` takes
+    burst: int  # steps between two looks at the climb from the host
+    capturable: bool  # whether a step may be recorded as a CUDA graph
+
+    def begin(self, images: Tensor) -> Tensor:
+        """Take up a wave of images in [0, 1] and return their logits.
+
+        The images are lent: the climb writes each accepted change into them before `commit`.
+        """
+
+    def depth(self, climbing: Tensor, acceptance: float) -> int:
+        """How many proposals to score at once for each row. Rows not marked as `climbing` stay idle."""
+
+    def query(self, index: Tensor, value: Tensor) -> Tensor:
+        """Logits (depth·rows, classes) for proposals (depth, rows), each made alone. Index −1 is idle."""
+
+    def commit(self, kept: Kept) -> None:
+        """Keep these proposals of the last query, and forget the others."""
+
+
+def steps_gained(depth: int, acceptance: float) -> float:
+    """The expected progress of a row that scores `depth` proposals and stops at the first accepted."""
+    return (1 - (1 - acceptance) ** depth) / acceptance
+
+
+def best_depth(rows: int, acceptance: float, overhead: float, limit: int) -> int:
+    """The depth with most progress per cost, where a pass costs `overhead` images beyond its own."""
+    depths = range(1, max(limit, 1) + 1)
+    return max(depths, key=lambda depth: steps_gained(depth, acceptance) / (overhead + rows * depth))
+
+
+def even_wave_size(rows: int, limit: int) -> int:
+    return ceil_div(rows, ceil_div(rows, max(limit, 1)))

@@ -1,0 +1,127 @@
+"""Dense runtimes. Each owns a batch in the model's own layout and type, and runs the model on it."""
+
+import contextlib
+import tempfile
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import SpoofError, require
+from ..models.modes import hushed
+from ..models.network import Network, export
+from ..models.onnx import OnnxModel
+from ..models.outputs import Reading
+from .job import Job
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Runtime(Protocol):
+    batch: Tensor  # N×C×H×W by shape, whatever its layout in memory
+    capturable: bool
+
+    def __call__(self, count: int) -> Tensor:
+        """The logits of the batch's first `count` images, valid until the next call."""
+
+
+class EagerRuntime:
+    def __init__(self, job: Job, precision: str, capacity: int) -> None:
+        self.network: Callable[[Tensor], Tensor] = _network_for(job, DTYPES[precision])
+        self.batch = job.blank(capacity).to(DTYPES[precision])
+        self.capturable = isinstance(job.classifier.model, nn.Module)
+        if self.capturable:
+            with contextlib.suppress(RuntimeError):  # a model that calls `view` needs the usual layout
+                self.network(self.batch[:2].contiguous(memory_format=torch.channels_last))
+                self.batch = self.batch.contiguous(memory_format=torch.channels_last)
+            job.probe_queries += min(capacity, 2)
+
+    def __call__(self, count: int) -> Tensor:
+        return self.network(self.batch[:count])
+
+
+class CompiledRuntime(EagerRuntime):
+    def __init__(self, job: Job, precision: str, capacity: int) -> None:
+        from torch._inductor import config
+
+        super().__init__(job, precision, capacity)
+        # Dynamo caches by code object and gives up after eight variants, so each runtime gets its own.
+        forward = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
+        self._compiled = torch.compile(forward, dynamic=False)
+        with config.patch(freezing=True), hushed():
+            self(capacity)
+
+    def __call__(self, count: int) -> Tensor:
+        logits: Tensor = self._compiled(self.network, self.batch)
+        return logits[:count]
+
+
+class OnnxRuntime:
+    capturable = False
+
+    def __init__(self, job: Job, precision: str, capacity: int) -> None:
+        given, shape, tf32 = job.classifier.model, job.classifier.input_shape, precision == "tf32"
+        if isinstance(given, OnnxModel):
+            self._model = given if job.device.type == "cpu" else OnnxModel(given.path, job.device, tf32)
+            self._reading = job.classifier.reading
+        else:
+            self._model = _export_to_onnx(job, DTYPES[precision], tf32)
+            self._reading = Reading("logits", "logits")
+        self.batch = self._model.allocate(capacity, shape)
+        self._output = str(self._reading.key)
+        sample = self._model(job.blank(1))[self._output]
+        self._scores = sample.new_empty((len(self.batch), *sample.shape[1:]), device=job.device)
+        self._runs: dict[int, Callable[[], None]] = {}
+
+    def __call__(self, count: int) -> Tensor:
+        if count not in self._runs:
+            padded = count + -count % (self._model.fixed_batch or 1)
+            self._runs[count] = self._model.bind(self.batch[:padded], self._output, self._scores[:padded])
+        self._runs[count]()
+        return self._reading.logits({self._output: self._scores[:count]})
+
+
+RUNTIMES: dict[str, Callable[[Job, str, int], Runtime]] = {
+    "eager": EagerRuntime,
+    "compile": CompiledRuntime,
+    "onnx": OnnxRuntime,
+}
+
+
+def _forward(network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    return network(batch)
+
+
+def _network_for(job: Job, dtype: torch.dtype) -> Network:
+    if dtype is torch.float32:
+        return job.network
+    network = job.classifier.network(job.device, dtype, private=True)
+    # Logits in half precision would move in steps of 0.008, more than most late gains: keep the head in fp32.
+    heads = [name for name, part in network.named_modules() if type(part) is nn.Linear][-1:]
+    for name in heads:
+        head: Any = network.get_submodule(name).float()
+        head.load_state_dict(job.network.get_submodule(name).state_dict(), assign=True)
+        head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
+    with contextlib.suppress(RuntimeError):  # 3-D convolutions have no such layout
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    try:
+        network(job.blank(1).to(dtype))
+    except RuntimeError:  # the last linear layer feeds others
+        return job.classifier.network(job.device, dtype)
+    return network
+
+
+def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
+    if dtype is torch.bfloat16:
+        raise SpoofError("the onnx back end has no bf16")
+    for package in ("onnxruntime", "onnxscript"):
+        require(package, "onnx-gpu" if job.device.type == "cuda" else "onnx")
+    exact = dtype is torch.float32
+    program = job.program if exact else export(_network_for(job, dtype), job.blank(2).to(dtype))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, hushed():
+        path = Path(folder) / "model.onnx"
+        torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)
+        return OnnxModel(path, job.device, tf32)

@@ -1,0 +1,184 @@
+"""Models by name or by path."""
+
+import contextlib
+import difflib
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import SpoofError, cause_of, require
+from . import lenet
+from .onnx import OnnxModel
+from .published import Facts, torchvision_facts
+from .weights import load_weights
+
+RANDOM = "random"  # "alexnet:random" needs no download, for timing
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+class DownloadError(SpoofError):
+    """The weights are not on this machine and could not be fetched."""
+
+
+@dataclass
+class Loaded:
+    model: Callable[..., Any]
+    name: str
+    facts: Facts | None = None  # None: ask the model
+
+
+def load_model(name: str, weights: Path | None, num_classes: int | None) -> Loaded:
+    if num_classes is not None and weights is None:
+        raise SpoofError("num_classes describes a checkpoint of your own: give weights too")
+    with torch.random.fork_rng(()):
+        torch.default_generator.manual_seed(0)
+        loaded = _build(name, weights is None, {} if num_classes is None else {"num_classes": num_classes})
+    if weights is not None:
+        if not isinstance(loaded.model, nn.Module):
+            raise SpoofError(f"weights can be loaded only into a torch model, which {name} is not")
+        load_weights(loaded.model, weights)
+        loaded.name = f"{loaded.name} with {weights.name}"
+    if isinstance(loaded.model, nn.Module):
+        loaded.model.eval()
+    return loaded
+
+
+def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
+    path = Path(name).expanduser()
+    base, _, variant = name.rpartition(":") if ":" in name else (name, "", "")
+    if base.lower() == "lenet":
+        return _lenet(variant, pretrained, head)
+    if base.endswith(".py"):
+        return Loaded(_call_factory(Path(base).expanduser(), variant, head), f"{Path(base).name}:{variant}")
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
+        if not path.is_file():
+            raise SpoofError(f"the model file {path} does not exist")
+        return Loaded(OnnxModel(path), path.name)
+    if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
+        raise SpoofError(
+            f"{name} holds weights, not a model: name the architecture and pass the file as weights"
+        )
+    if (path / "config.json").is_file():
+        return Loaded(_from_config(path / "config.json", str(path), "local-dir", pretrained, head), path.name)
+    if "/" not in name:
+        return _torchvision(base, variant, pretrained, head)
+    if path.exists() or name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise SpoofError(f"{name} is neither an ONNX file nor a saved model's folder, with a config.json")
+    with _fetching(name):
+        config = Path(require("huggingface_hub", "hub").hf_hub_download(name, "config.json"))
+    return Loaded(_from_config(config, name, "hf-hub", pretrained, head), name)
+
+
+@contextlib.contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpoofError:
+        raise
+    except Exception as error:
+        raise DownloadError(
+            f"cannot download {name}; check the name and the network: {cause_of(error)}"
+        ) from error
+
+
+def _lenet(variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
+    if variant not in ("", RANDOM):
+        raise SpoofError(f"lenet has no weights named {variant!r}")
+    model = lenet.build_lenet(**head)
+    if pretrained and not variant:
+        load_weights(model, lenet.WEIGHTS)
+    return Loaded(model, f"lenet:{variant}".rstrip(":"), Facts(lenet.INPUT_SHAPE))
+
+
+def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
+    from torchvision import models  # takes a second or two
+
+    architecture, known = architecture.lower(), models.list_models(models)
+    if architecture not in known:
+        close = difflib.get_close_matches(architecture, [*known, "lenet"])
+        hint = (
+            f"did you mean {' or '.join(close)}?" if close else "see `spoof run --help` for what MODEL can be"
+        )
+        raise SpoofError(f"no model, file or saved model folder is named {architecture!r}: {hint}")
+    if variant == RANDOM or not pretrained:
+        model = models.get_model(architecture, **head)
+        facts = torchvision_facts(model)
+        facts.notice = None if pretrained else facts.notice
+        return Loaded(model, f"{architecture}:{RANDOM}" if pretrained else architecture, facts)
+    choices = models.get_model_weights(architecture).__members__
+    variant = variant or next(iter(choices))
+    if variant not in choices:
+        raise SpoofError(
+            f"{architecture} has no weights {variant!r}: choose from {', '.join([*choices, RANDOM])}"
+        )
+    chosen = choices[variant]
+    with _fetching(f"{architecture}:{chosen.name}"), contextlib.redirect_stdout(sys.stderr):
+        # Fetched here first, so that torchvision's own call finds a file that is known to hold only tensors.
+        chosen.get_state_dict(progress=sys.stderr.isatty(), check_hash=True, weights_only=True)
+        model = models.get_model(architecture, weights=chosen)
+    transforms = chosen.transforms()
+    side = transforms.crop_size[0]
+    return Loaded(
+        model, f"{architecture}:{chosen.name}", Facts((3, side, side), transforms.mean, transforms.std)
+    )
+
+
+def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> nn.Module:
+    model: nn.Module
+    try:
+        if "architecture" in json.loads(config.read_bytes()):
+            model = require("timm", "hub").create_model(f"{source}:{name}", pretrained=pretrained, **head)
+        else:
+            model = _transformers_model(name, pretrained, head)
+    except SpoofError:
+        raise
+    except Exception as error:
+        raise SpoofError(f"cannot load {name} as an image classifier: {cause_of(error)}") from error
+    return model
+
+
+def _transformers_model(name: str, pretrained: bool, head: dict[str, int]) -> Any:
+    transformers = require("transformers", "hub")
+    classifiers, settings = transformers.AutoModelForImageClassification, transformers.utils.logging
+    if not pretrained:
+        labels = {"num_labels": head["num_classes"]} if head else {}
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **labels)
+        return classifiers.from_config(config, trust_remote_code=False)
+    with contextlib.ExitStack() as restore:
+        restore.callback(settings.set_verbosity, settings.get_verbosity())
+        settings.set_verbosity_error()
+        if settings.is_progress_bar_enabled() and not sys.stderr.isatty():
+            restore.callback(settings.enable_progress_bar)
+            settings.disable_progress_bar()
+        model, report = classifiers.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):  # transformers would fill these at random
+        raise SpoofError(
+            f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:3])}"
+        )
+    return model
+
+
+def _call_factory(file: Path, factory: str, head: dict[str, int]) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location(f"spoof_model_{file.stem}", file)
+    if not (factory and file.is_file() and spec and spec.loader):
+        raise SpoofError(f"{file} must exist, and be given as {file}:function, where that returns the model")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.parent))  # as for a script, so that it finds its neighbours
+    try:
+        spec.loader.exec_module(module)
+        made = getattr(module, factory)
+        model: Callable[..., Any] = made if isinstance(made, nn.Module) else made(**head)
+    except Exception as error:
+        raise SpoofError(f"{file}:{factory} failed with {type(error).__name__}: {cause_of(error)}") from error
+    finally:
+        sys.path.remove(str(file.parent))
+    if not callable(model):
+        raise SpoofError(f"{file}:{factory} returned a {type(model).__name__}, not a model")
+    return model

@@ -1,0 +1,118 @@
+"""Scopes that set how a model runs and put everything back afterwards, also after an error."""
+
+import contextlib
+import copy
+import functools
+import io
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import SpoofError, cause_of
+
+CPU = torch.device("cpu")
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise SpoofError(f"device {device!r} is not known: use cpu, cuda or cuda:N") from error
+    if chosen.type == "cpu":
+        return CPU
+    if chosen.type != "cuda":
+        raise SpoofError(f"device {chosen} is not supported: use cpu, cuda or cuda:N")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise SpoofError(f"device {chosen} is absent: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def converted(
+    module: nn.Module, device: torch.device, dtype: torch.dtype, private: bool = False
+) -> nn.Module:
+    """The module on that device and in that type: itself if it already is, else a copy.
+
+    A `private` copy shares the weights' memory, but they can be rebound without touching the original.
+    """
+
+    def wanted(tensor: Tensor) -> torch.dtype:
+        return dtype if tensor.is_floating_point() else tensor.dtype
+
+    if not private and all(t.device == device and t.dtype == wanted(t) for t in tensors_of(module)):
+        return module
+    replacements: dict[int, Any] = {}
+    for tensor in tensors_of(module):
+        moved = tensor.detach().to(device, wanted(tensor))
+        replacements[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
+    try:
+        return copy.deepcopy(module, replacements).to(device, dtype).eval()
+    except Exception as error:
+        raise SpoofError(f"the model cannot be copied to {device} as {dtype}: {cause_of(error)}") from error
+
+
+@contextlib.contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    modes = [(part, part.training) for part in model.modules()] if isinstance(model, nn.Module) else []
+    if not any(training for _, training in modes):
+        yield
+        return
+    root, was_training = modes[0]
+    try:
+        root.eval()
+        yield
+    finally:
+        root.train(was_training)  # a subclass may do more than set the flag
+        for part, training in modes:
+            part.training = training
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """No gradients or inference mode, and the caller's random generators as they were."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+        yield
+
+
+@contextlib.contextmanager
+def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
+    """IEEE fp32 or TF32, and no autocast. By default, cuDNN's convolutions would use TF32."""
+    backends: Any = torch.backends
+    switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul]
+    switches += [backends.cudnn.conv, backends.cudnn.rnn]
+    with contextlib.ExitStack() as restore:
+        for switch in switches:
+            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # torch keeps older flags beside these. Its compiler reads them, which raises if the two disagree.
+        with contextlib.suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        backends.mkldnn.conv.fp32_precision = "ieee"
+        if device.type == "cuda":
+            set_cudnn = functools.partial(setattr, backends.cudnn, "allow_tf32")
+            with contextlib.suppress(RuntimeError):
+                restore.callback(set_cudnn, backends.cudnn.allow_tf32)
+            set_cudnn(tf32)
+        with torch.autocast(device.type, enabled=False):
+            yield
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """torch's exporters and compiler warn and log freely, about things that our user cannot change."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

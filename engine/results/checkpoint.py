@@ -1,0 +1,100 @@
+"""A run's checkpoint folder: one run at a time, and only the run that made it."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import filelock
+from torch import Tensor
+
+from ..errors import SpoofError
+from .store import read_store, write_store
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+_MAX_SHARE = 0.01  # of a run's time spent on writing, at the default interval
+
+
+class Saved(NamedTuple):
+    state: dict[str, Tensor]
+    notes: dict[str, Any]
+
+
+class Checkpoint:
+    """Written every `every` seconds; by default each minute, or more seldom if writing is slow.
+
+    With `replace`, a checkpoint that is finished, damaged or from other settings gives way to the new run.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False
+    ) -> None:
+        if every is not None and not every >= 0:
+            raise SpoofError(f"the checkpoint interval must be 0 seconds or more, not {every}")
+        self.folder, self._every, self._replace = Path(folder).expanduser(), every, replace
+        self.path = self.folder / CHECKPOINT_FILE
+        self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        self._due = math.inf
+
+    def __enter__(self) -> Self:
+        try:
+            self._lock.acquire()
+        except filelock.Timeout as error:
+            raise SpoofError(f"another run is using the folder {self.folder}") from error
+        except OSError as error:
+            raise SpoofError(f"cannot write to the folder {self.folder}: {error.strerror}") from error
+        self._schedule(0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def load(self, settings: dict[str, Any], budget: int) -> Saved | None:
+        try:
+            saved = Saved(*read_store(self.path, "checkpoint")) if self.path.exists() else None
+            if saved:
+                self._check(saved.notes, settings, budget)
+        except SpoofError:
+            if self._replace:
+                return None
+            raise
+        return None if saved and self._replace and saved.notes["finished"] else saved
+
+    def save(self, saved: Saved) -> None:
+        began = time.monotonic()
+        write_store(self.path, "checkpoint", *saved)
+        self._schedule(time.monotonic() - began)
+
+    def _schedule(self, cost: float) -> None:
+        self._due = time.monotonic() + (max(60, cost / _MAX_SHARE) if self._every is None else self._every)
+
+    def _check(self, notes: dict[str, Any], settings: dict[str, Any], budget: int) -> None:
+        differences = [
+            f"{name} was {_brief(before)}, now {_brief(now)}"
+            for name, now in settings.items()
+            if not _same(before := notes["settings"].get(name), now)
+        ]
+        if notes["reached"] > budget:
+            differences.append(f"it is at step {notes['reached']:,}, past this run's {budget:,}")
+        if differences:
+            raise SpoofError(
+                f"the checkpoint in {self.folder} is from another run ({'; '.join(differences[:3])}): "
+                "choose another folder, or ask to overwrite it"
+            )
+
+
+def _same(before: Any, now: Any) -> bool:
+    if isinstance(now, dict) and isinstance(before, dict):  # a sample of outputs, which machines round apart
+        pairs = zip(before["sample"], now["sample"], strict=False)
+        return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) for a, b in pairs)
+    return bool(before == now)
+
+
+def _brief(value: Any) -> str:
+    text = str([round(x, 4) for x in value["sample"]] if isinstance(value, dict) else value)
+    return text if len(text) <= 40 else text[:39] + "…"

@@ -1,0 +1,103 @@
+"""`Result`: what a run found, one row per target."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..kernels.pixel import make_streams, whole_number
+from ..models.classifier import summarise_model
+from . import files, tables
+from .climb_log import ClimbLog
+from .pixels import pack, unpack
+
+_ROW_FIELDS = ("targets", "logits", "first_success", "pcr", "accepted", "queries")
+
+
+class History(NamedTuple):
+    steps: Tensor  # (S,)
+    confidence: Tensor  # (N, S)
+    success: Tensor  # (N, S)
+
+
+@dataclass(repr=False, eq=False)
+class Result:
+    """All tensors are on the CPU. `logits`, and all that follows from them, come from the plain model."""
+
+    images: Tensor  # float32, N×C×H×W, in [0, 1]
+    targets: Tensor
+    logits: Tensor
+    first_success: Tensor  # the first step at which the target was top-1, or −1
+    pcr: Tensor  # the share of locations that differ from the start image
+    accepted: Tensor
+    queries: Tensor
+    history: History
+    labels: list[str]  # of every class of the model
+    config: dict[str, Any]
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what only this attack keeps
+
+    @property
+    def confidence(self) -> Tensor:
+        return confidence_in(self.logits, self.targets)
+
+    @property
+    def predicted(self) -> Tensor:
+        return self.logits.argmax(1)
+
+    @property
+    def success(self) -> Tensor:
+        return (self.predicted == self.targets) & ~self.confidence.isnan()
+
+    def images_at(self, step: int) -> Tensor:
+        """The images as they stood after `step` queries each; 0 gives the start images."""
+        if "log_steps" not in self.extras:
+            raise SpoofError(f"only SPOOF climbs can be replayed; this is {self.config['attack']}")
+        step = whole_number("step", step, 0, self.config["T"])
+        streams = make_streams(
+            self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"]
+        )
+        start = (
+            unpack(self.extras["start"]).expand_as(self.images).clone(memory_format=torch.contiguous_format)
+        )
+        return ClimbLog(self.extras["log_steps"], self.extras["log_offsets"]).replay_(start, streams, step)
+
+    def summary(self, rows: int = 20) -> str:
+        """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
+        return "\n".join([summarise_model(self.config["model"]), *tables.summary_lines(self, rows)])
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the result, its table, a PNG for each target and a gallery."""
+        tensors = {name: getattr(self, name) for name in _ROW_FIELDS} | {"images": pack(self.images)}
+        tensors |= {f"history.{name}": tensor for name, tensor in self.history._asdict().items()}
+        tensors |= {f"extras.{name}": tensor for name, tensor in self.extras.items()}
+        files.save_result(self, tensors, folder, overwrite)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Result":
+        tensors, notes = files.load_result(folder)
+        try:
+            return cls(
+                images=unpack(tensors["images"]),
+                history=History(*(tensors[f"history.{name}"] for name in History._fields)),
+                labels=notes["labels"],
+                config=notes["config"],
+                extras={name[7:]: tensor for name, tensor in tensors.items() if name.startswith("extras.")},
+                **{name: tensors[name] for name in _ROW_FIELDS},
+            )
+        except KeyError as error:
+            raise SpoofError(f"the result in {folder} is damaged: it has no {error}") from error
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Result of {self.config['attack']} on {self.config['model']['name']}: {tables.headline(self)}>"
+        )
+
+
+def confidence_in(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.double().softmax(1).gather(1, targets[:, None])[:, 0].float()

@@ -1,0 +1,70 @@
+"""Tensors and their notes in one safetensors file: written whole or not at all, and checked when read."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import SpoofError, cause_of
+
+FORMAT_VERSION = 1
+
+
+def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
+    tensors = {
+        name: t if name in owners else t.clone() for name, t in tensors.items()
+    }  # none may share memory
+    text = json.dumps(notes)
+    metadata = {
+        "kind": kind,
+        "format": str(FORMAT_VERSION),
+        "notes": text,
+        "sha256": digest_of(tensors, text),
+    }
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors may write for the owner alone, whatever the umask
+        save_file(tensors, partial, metadata)
+        partial.chmod(mode)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise SpoofError(f"cannot write {path}: {cause_of(error)}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_store(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            # Copied, since a mapped file would change under us if it were overwritten in place.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise SpoofError(f"{path} is damaged or unreadable: {cause_of(error)}") from error
+    if metadata.get("kind") != kind:
+        raise SpoofError(f"{path} is not a spoof-engine {kind}")
+    if metadata.get("format") != str(FORMAT_VERSION):
+        raise SpoofError(f"{path} has format {metadata.get('format')}: upgrade spoof-engine to read it")
+    if metadata.get("sha256") != digest_of(tensors, metadata.get("notes", "")):
+        raise SpoofError(f"{path} is damaged or was edited: its checksum does not match")
+    return tensors, json.loads(metadata["notes"])
+
+
+def digest_of(tensors: dict[str, Tensor], notes: str = "") -> str:
+    digest = hashlib.sha256(notes.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""What every kernel file shares: the choice of Triton or C++, and arrays of other libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # CPU builds of torch come without it
+    triton = tl = None
+
+__all__ = ["buffers", "ceil_div", "jit", "launch", "power_of_two", "takes_arrays", "tl", "uses_triton"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The tests add "cpu" to run the GPU kernels in Triton's interpreter.
+TRITON_DEVICES = {"cuda"}
+
+
+def jit(*unspecialised: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`. Arguments named here may change between launches without a new compilation."""
+    return lambda kernel: triton.jit(kernel, do_not_specialize=unspecialised) if triton else kernel
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type in TRITON_DEVICES
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> Any:
+    """Launch on the current stream of `first`'s device, which need not be the current device."""
+    with torch.cuda.device_of(first):
+        return kernel[grid](first, *arguments, **constants)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def buffers(*tensors: Tensor) -> list[np.ndarray[Any, Any]]:
+    """Views for the C++ kernels. NumPy has no bfloat16, so its bits go as int16."""
+    return [(t.view(torch.int16) if t.dtype is torch.bfloat16 else t).numpy() for t in tensors]
+
+
+def takes_arrays(function: Callable[P, R]) -> Callable[P, R]:
+    """Let a public kernel take CuPy or NumPy arrays, without a copy, and answer in kind."""
+
+    def is_foreign(value: object) -> bool:
+        return hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
+
+    def adopt(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and (min(value.strides, default=0) < 0 or not value.flags.writeable):
+            raise ValueError("a reversed or read-only array cannot be used in place: pass a copy")
+        value = torch.from_dlpack(value) if is_foreign(value) else value
+        return value.detach() if isinstance(value, Tensor) else value
+
+    @functools.wraps(function)
+    def adapted(*arguments: Any, **keywords: Any) -> Any:
+        foreign = next(filter(is_foreign, (*arguments, *keywords.values())), None)
+        library = foreign is not None and importlib.import_module(type(foreign).__module__.split(".")[0])
+        with contextlib.ExitStack() as stack:
+            if library and library.__name__ == "cupy":
+                stack.enter_context(torch.cuda.stream(_stream_of(library, foreign)))
+            answer = function(*map(adopt, arguments), **{name: adopt(v) for name, v in keywords.items()})
+            if not library:
+                return answer
+            many = isinstance(answer, tuple)
+            return tuple(map(library.from_dlpack, answer)) if many else library.from_dlpack(answer)
+
+    return adapted
+
+
+def _stream_of(cupy: Any, array: Any) -> torch.cuda.Stream:
+    device = array.device.id
+    pointer = cupy.cuda.get_current_stream(device).ptr
+    return torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
