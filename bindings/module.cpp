@@ -2,4 +2,5 @@
 
 PYBIND11_MODULE(_native, module) {
     bind_climb(module);
+    bind_delta(module);
 }

@@ -9,6 +9,8 @@ from torch import nn
 
 from ..errors import SpoofError, cause_of
 from ..models.onnx import OnnxModel
+from .delta.evaluator import DeltaEvaluator, likely_speedup
+from .delta.planner import make_plan
 from .dense import DenseEvaluator
 from .job import Job
 from .probe import check, measure_rate
@@ -16,12 +18,17 @@ from .protocol import Evaluator
 
 logger = logging.getLogger("engine")
 
-BACKENDS = ("auto", "reference", "eager", "compile", "onnx")
-PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16")
+BACKENDS = ("auto", "reference", "eager", "compile", "onnx", "delta")
+PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 _LOST_GAIN_LIMIT = 0.005  # for a precision that the user did not ask for
 _PAYBACK = 3  # a path is tried if it might save this many times what it takes to set up
+_PROMISING = 1.0  # the likely speed-up at which a delta plan is worth building and timing
 _SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
+
+
+class _Unpromising(SpoofError):
+    pass
 
 
 class Route(NamedTuple):
@@ -45,7 +52,11 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         if given not in known:
             raise SpoofError(f"{name} must be one of {', '.join(known)}, not {given!r}")
     model = job.classifier.model
-    if precision == "tf32" and job.device.type != "cuda":
+    if backend == "delta" and job.device.type == "cpu" and precision not in ("auto", "fp32"):
+        raise SpoofError(f"on a CPU, the delta back end runs in fp32, not {precision}")
+    if precision == "fp8" and backend not in ("auto", "delta"):
+        raise SpoofError("only the delta back end has fp8")
+    if precision in ("tf32", "fp8") and job.device.type != "cuda":
         raise SpoofError(f"precision {precision} needs a CUDA device")
     if backend == "reference" and precision not in ("auto", "fp32"):
         raise SpoofError(f"the reference back end runs in fp32, not {precision}")
@@ -65,6 +76,7 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
         route = Route("eager" if job.classifier.opaque else "onnx", exact)
         return Choice(_start(job, route), route, "the only fast path for this kind of model")
     tries_half = precision == "auto" and job.device.type == "cuda"
+    backend = "delta" if precision == "fp8" else backend
     if backend == "auto":
         return _fastest(job, exact, tries_half)
     reason = "asked for"
@@ -77,19 +89,26 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
     return Choice(_start(job, Route(backend, exact)), Route(backend, exact), reason)
 
 
-def _start(job: Job, route: Route, on_trial: bool = False) -> Evaluator:
+def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = False) -> Evaluator:
     """Build and check a path. One `on_trial` must also show that its precision decides well."""
     try:
-        evaluator = DenseEvaluator(job, *route)
+        evaluator = _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
         if route != ("eager", "fp32") and not job.classifier.opaque:
             lost = check(job, evaluator, route.precision, proposals=1024 if on_trial else 4)
             if on_trial and lost > _LOST_GAIN_LIMIT:
                 raise SpoofError(f"its rounding loses {lost:.1%} of the gain")
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, _Unpromising):
         raise
     except Exception as error:
         raise SpoofError(f"{route} cannot run {job.classifier.name}: {cause_of(error)}") from error
     return evaluator
+
+
+def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
+    plan = make_plan(job.program, job.classifier.mean, job.classifier.std)
+    if if_promising and likely_speedup(plan) < _PROMISING:
+        raise _Unpromising(f"delta would save too little work ({plan.tail_reason or 'changes spread fast'})")
+    return DeltaEvaluator(job, plan, precision)
 
 
 def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
@@ -108,7 +127,7 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
             notes.append(f"{route} would not repay its set-up")
             continue
         try:
-            evaluator = _start(job, route, on_trial=half)
+            evaluator = _start(job, route, on_trial=half, if_promising=True)
             rates[route] = measure_rate(job, evaluator)
         except SpoofError as error:
             notes.append(cause_of(error))
@@ -124,22 +143,21 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
 
 def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
     if job.device.type == "cpu":
-        return [Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
+        return [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
     return [Route("eager", "fp16"), Route("compile", "fp16")] * tries_half + [Route("compile", exact)]
 
 
 def _hoped_rate(route: Route, rates: dict[Route, float], job: Job) -> float:
     """The most that a path is likely to reach, going by those that were timed."""
     optimised = [rate for known, rate in rates.items() if known.backend in ("onnx", "compile")]
-    if optimised:
+    if optimised and route.backend != "delta":
         return 1.2 * max(optimised)
     eager = max(rate for known, rate in rates.items() if known.backend == "eager")
-    return eager * (4 if route.backend == "eager" else 2.5)
+    return eager * {"eager": 4, "delta": 8}.get(route.backend, 2.5)
 
 
 def _setup_seconds(route: Route, job: Job) -> float:
     """Rough costs on two cores, from the number of modules and the size of the weights."""
-    fixed, per_module, per_gigabyte = {"eager": (0.2, 0, 1), "onnx": (2, 0.015, 8), "compile": (12, 0.1, 10)}[
-        route.backend
-    ]
+    costs = {"eager": (0.2, 0, 1), "delta": (0.3, 0.005, 2), "onnx": (2, 0.015, 8), "compile": (12, 0.1, 10)}
+    fixed, per_module, per_gigabyte = costs[route.backend]
     return fixed + per_module * sum(1 for _ in job.network.modules()) + per_gigabyte * job.weight_bytes / 1e9

@@ -1,0 +1,87 @@
+#include <pybind11/stl.h>
+
+#include "buffers.h"
+#include "delta/executor.h"
+
+using namespace spoof;
+using Array = const py::array&;
+using Released = py::gil_scoped_release;
+
+namespace {
+
+int64_t values_of(const Stage& stage) { return int64_t(stage.channels) * stage.height * stage.width; }
+
+void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std::vector<int> sources, int addend,
+               std::array<int, 9> geometry, std::tuple<int, float, float> activation, bool keeps_base,
+               std::array<int, 2> buffers, std::vector<py::array> weights, Array scale, Array bias,
+               std::array<py::array, 2> windows) {
+    Stage stage{};
+    stage.kind = Kind(kind);
+    stage.channels = shape[0], stage.height = shape[1], stage.width = shape[2];
+    for (int source : sources) stage.sources.push_back(&executor.stage(source));
+    if (addend >= 0) stage.addend = &executor.stage(addend);
+    stage.groups = geometry[0];
+    for (int axis : {0, 1}) {
+        stage.kernel[axis] = geometry[1 + axis], stage.stride[axis] = geometry[3 + axis];
+        stage.padding[axis] = geometry[5 + axis], stage.dilation[axis] = geometry[7 + axis];
+        const int* bounds = buffer<int>(windows[axis], 2 * windows[axis].shape(0));
+        for (int p = 0; p < windows[axis].shape(0); ++p) stage.reach[axis].push_back({bounds[2 * p], bounds[2 * p + 1]});
+    }
+    stage.activation = Activation(std::get<0>(activation));
+    stage.a = std::get<1>(activation), stage.b = std::get<2>(activation);
+    stage.keeps_base = keeps_base;
+    stage.dense_buffer = buffers[0], stage.list_buffer = buffers[1];
+
+    std::vector<const float*> arrays;
+    if (stage.kind == Kind::average) {
+        arrays.push_back(buffer<float>(weights.at(0), int64_t(stage.height) * stage.sources.at(0)->height));
+        arrays.push_back(buffer<float>(weights.at(1), int64_t(stage.width) * stage.sources.at(0)->width));
+    } else if (stage.kind == Kind::convolution || stage.kind == Kind::depthwise) {
+        const int64_t inputs = stage.sources.at(0)->channels / stage.groups;
+        arrays.push_back(buffer<float>(weights.at(0), inputs * stage.channels * stage.kernel[0] * stage.kernel[1]));
+    }
+    executor.add_stage(std::move(stage), arrays, buffer<float>(scale, shape[0]), buffer<float>(bias, shape[0]));
+}
+
+}  // namespace
+
+void bind_delta(py::module_& module) {
+    using namespace py::literals;
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
+        return names;
+    });
+
+    py::class_<DeltaExecutor>(module, "Delta")
+        .def(py::init([](const std::string& instruction_set, int threads, int rows) {
+            return std::make_unique<DeltaExecutor>(kernels_named(instruction_set), threads, rows);
+        }))
+        .def("add_stage", add_stage, "kind"_a, "shape"_a, "sources"_a, "addend"_a, "geometry"_a, "activation"_a,
+             "keeps_base"_a, "buffers"_a, "weights"_a, "scale"_a, "bias"_a, "windows"_a)
+        .def("rebuild", [](DeltaExecutor& executor, Array images) {
+            const int rows = int(images.shape(0));
+            const float* values = buffer<float>(images, rows * values_of(executor.stage(0)));
+            Released released;
+            executor.rebuild(values, rows);
+        })
+        .def("propagate", [](DeltaExecutor& executor, Array index, Array change) {
+            const int depth = int(index.shape(0));
+            const int64_t* places = buffer<int64_t>(index, int64_t(depth) * executor.rows());
+            const float* changes = buffer<float>(change, index.size());
+            Released released;
+            executor.propagate(places, changes, depth);
+        })
+        .def("commit", [](DeltaExecutor& executor, Array depth) {
+            const int64_t* depths = buffer<int64_t>(depth, executor.rows());
+            Released released;
+            executor.commit(depths);
+        })
+        .def("read", [](DeltaExecutor& executor, int number, bool base, bool delta, Array out) {
+            const int64_t count = out.shape(0);
+            float* values = buffer<float>(out, count * values_of(executor.stage(number)));
+            Released released;
+            executor.read(number, base, delta, values, count);
+        })
+        .def("seconds", &DeltaExecutor::seconds);
+}

@@ -1,0 +1,227 @@
+#include "executor.h"
+
+#include <chrono>
+#include <limits>
+#include <stdexcept>
+
+namespace spoof {
+
+namespace {
+
+constexpr int FRESH_ROWS = 4;  // images in one fresh pass, whose windows are whole maps
+
+int round_up(int count, int step) { return (count + step - 1) / step * step; }
+
+void fill_padded(Arena<float>& arena, const Stage& stage, const float* values) {
+    std::fill_n(arena.reserve(stage.padded()), stage.padded(), 0.0f);
+    std::copy_n(values, stage.channels, arena.data());
+}
+
+void pack_depthwise(Stage& stage, const float* weights) {
+    const size_t taps = stage.kernel[0] * stage.kernel[1], padded = stage.padded();
+    float* packed = stage.weights.reserve(taps * padded);
+    for (size_t tap = 0; tap < taps; ++tap)
+        for (size_t channel = 0; channel < padded; ++channel)
+            packed[tap * padded + channel] = int(channel) < stage.channels ? weights[channel * taps + tap] : 0;
+}
+
+// Each row of an averaging matrix is one share, over one range.
+void pack_average(Stage& stage, int axis, const float* matrix) {
+    const Stage& source = *stage.sources[0];
+    const int inputs = axis ? source.width : source.height, outputs = axis ? stage.width : stage.height;
+    for (const float* row = matrix; row < matrix + size_t(outputs) * inputs; row += inputs) {
+        const float* low = std::find_if(row, row + inputs, [](float share) { return share != 0; });
+        const float* high = std::find(low, row + inputs, 0.0f);
+        stage.averaged[axis].push_back({int(low - row), int(high - row)});
+        stage.shares[axis].push_back(low < high ? *low : 0);
+    }
+}
+
+// Enough tasks for the threads to finish together, but few, since each reads its weights again.
+int count_chunks(const Stage& stage, int threads) {
+    int chunks = (stage.positions + MAX_TASK_POSITIONS - 1) / MAX_TASK_POSITIONS;
+    while (chunks && stage.positions > 24 * chunks && chunks * stage.blocks() < 8 * threads &&
+           chunks * stage.blocks() % threads)
+        ++chunks;
+    return chunks;
+}
+
+}  // namespace
+
+DeltaExecutor::DeltaExecutor(const Kernels& kernels, int threads, int max_rows)
+    : kernels_(kernels), team_(threads), max_rows_(max_rows), seconds_(team_.size()) {
+    scratch_.reserve(team_.size());
+}
+
+void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weights, const float* scale,
+                              const float* bias) {
+    Stage& stage = stages_.emplace_back(std::move(given));
+    fill_padded(stage.scale, stage, scale);
+    fill_padded(stage.bias, stage, bias);
+    if (stage.kind == Kind::convolution) pack_convolution(stage, weights[0]);
+    if (stage.kind == Kind::depthwise) pack_depthwise(stage, weights[0]);
+    if (stage.kind == Kind::average)
+        for (int axis : {0, 1}) pack_average(stage, axis, weights[axis]);
+    if (stage.keeps_base) stage.bases.reserve(size_t(max_rows_) * stage.padded() * stage.height * stage.width);
+    dense_.resize(std::max<int>(dense_.size(), stage.dense_buffer + 1));
+    lists_.resize(std::max<int>(lists_.size(), stage.list_buffer + 1));
+    for (auto& seconds : seconds_) seconds.push_back(0);
+}
+
+// A grouped convolution becomes narrow panels, each over the input channels that its groups read.
+void DeltaExecutor::pack_convolution(Stage& stage, const float* weights) {
+    const int taps = stage.kernel[0] * stage.kernel[1];
+    const int inputs = stage.sources[0]->channels / stage.groups, outputs = stage.channels / stage.groups;
+    int step = PANEL_VECTORS * kernels_.lanes;
+    while (stage.groups > 1 && step > CUT && step > outputs) step /= 2;
+    size_t size = 0;
+    for (int column = 0; column < stage.padded(); column += step) {
+        const int columns = std::min(step, stage.padded() - column);
+        const int last = std::min(column + columns, stage.channels) - 1;
+        const int first_row = column / outputs * inputs / CUT * CUT;
+        const int rows = round_up((last / outputs + 1) * inputs, CUT) - first_row;
+        stage.panels.push_back({column, columns, first_row, rows, size});
+        size += size_t(taps) * rows * columns;
+    }
+    stage.weights.reserve(size);
+    team_.run({int(stage.panels.size())}, [&](int, int number, int) {
+        const Panel& panel = stage.panels[number];
+        float* packed = stage.weights.data() + panel.offset;
+        std::fill_n(packed, size_t(taps) * panel.rows * panel.columns, 0.0f);
+        const int end = std::min(panel.column + panel.columns, stage.channels);
+        for (int input = 0; input < inputs; ++input)
+            for (int output = panel.column; output < end; ++output) {
+                const size_t row = output / outputs * inputs + input - panel.first_row;
+                const float* kernel = weights + (size_t(output) * inputs + input) * taps;
+                for (size_t tap = 0; tap < size_t(taps); ++tap)
+                    packed[(tap * panel.rows + row) * panel.columns + output - panel.column] = kernel[tap];
+            }
+    });
+}
+
+void DeltaExecutor::rebuild(const float* images, int rows) {
+    if (rows > max_rows_) throw std::length_error("more images than the wave holds");
+    rows_ = rows, slots_ = 0;
+    for (int first = 0; first < rows; first += FRESH_ROWS) {
+        candidates_.clear();
+        for (int row = first; row < std::min(first + FRESH_ROWS, rows); ++row) candidates_.push_back({row, row, 0, 0, 0, 0});
+        run(images);
+    }
+    candidates_.clear();
+}
+
+void DeltaExecutor::propagate(const int64_t* index, const float* change, int depth) {
+    const Stage& input = stage(0);
+    const int64_t area = int64_t(input.height) * input.width;
+    slots_ = depth * rows_;
+    candidates_.clear();
+    // One row's candidates follow each other, since they read the same bases.
+    for (int row = 0; row < rows_; ++row)
+        for (int slot = row; slot < slots_; slot += rows_) {
+            if (index[slot] >= area * input.channels) throw std::out_of_range("an index lies outside the image");
+            if (index[slot] < 0 || change[slot] == 0) continue;
+            const int place = int(index[slot] % area);
+            candidates_.push_back({slot, row, int(index[slot] / area), place / input.width, place % input.width, change[slot]});
+        }
+    run(nullptr);
+}
+
+void DeltaExecutor::lay_out(bool fresh) {
+    constexpr double slack = 0.5;
+    size_t journal = 0;
+    tasks_.clear();
+    for (Stage& stage : stages_) {
+        stage.windows.clear();
+        int64_t positions = 0;
+        for (const Candidate& candidate : candidates_) {
+            const Range down = fresh ? Range{0, stage.height} : stage.reach[0][candidate.y];
+            const Range across = fresh ? Range{0, stage.width} : stage.reach[1][candidate.x];
+            stage.windows.push_back({down.low, across.low, down.high - down.low, across.high - across.low, int(positions)});
+            positions += int64_t(down.high - down.low) * (across.high - across.low);
+            if (positions > std::numeric_limits<uint32_t>::max() / BLOCK)
+                throw std::length_error("too many positions in one pass: use a smaller batch_size");
+        }
+        stage.positions = int(positions);
+        stage.chunks = count_chunks(stage, team_.size());
+        tasks_.push_back(stage.chunks * stage.blocks());
+        const size_t size = size_t(stage.positions) * stage.padded();
+        if (stage.keeps_base) journal += size;
+        if (stage.dense_buffer >= 0) dense_[stage.dense_buffer].reserve(size, slack);
+        if (stage.list_buffer >= 0) {
+            Lists& lists = lists_[stage.list_buffer];
+            lists.values.reserve(size, slack);
+            lists.channels.reserve(size, slack);
+            lists.spans.reserve(size_t(stage.positions) * stage.blocks(), slack);
+        }
+    }
+    float* next = journal_.reserve(journal, slack);
+    for (Stage& stage : stages_) {
+        stage.journal = stage.keeps_base ? next : nullptr;
+        if (stage.keeps_base) next += size_t(stage.positions) * stage.padded();
+        const bool unchanged = stage.activation == Activation::none;
+        stage.dense = stage.dense_buffer >= 0 ? dense_[stage.dense_buffer].data() : unchanged ? stage.journal : nullptr;
+        const Lists* lists = stage.list_buffer >= 0 ? &lists_[stage.list_buffer] : nullptr;
+        stage.values = lists ? lists->values.data() : nullptr;
+        stage.value_channels = lists ? lists->channels.data() : nullptr;
+        stage.spans = lists ? lists->spans.data() : nullptr;
+    }
+}
+
+void DeltaExecutor::run(const float* images) {
+    lay_out(images != nullptr);
+    const Pass pass{candidates_.data(), images};
+    team_.run(tasks_, [this, &pass](int number, int task, int member) {
+        const auto began = std::chrono::steady_clock::now();
+        const Stage& stage = stages_[number];
+        const int64_t chunk = task / stage.blocks();
+        const int first = int(chunk * stage.positions / stage.chunks);
+        const int end = int((chunk + 1) * stage.positions / stage.chunks);
+        kernels_.run_stage(pass, stage, {task % stage.blocks(), first, end - first}, scratch_.data()[member]);
+        seconds_[member][number] += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+    });
+}
+
+void DeltaExecutor::commit(const int64_t* depth) {
+    kept_.clear();
+    for (size_t number = 0; number < candidates_.size(); ++number)
+        if (depth[candidates_[number].row] == candidates_[number].slot / rows_) kept_.push_back(int(number));
+    if (kept_.empty()) return;
+    tasks_.assign(1, int(kept_.size() * stages_.size()));
+    team_.run(tasks_, [this](int, int task, int) {
+        const Stage& stage = stages_[task / kept_.size()];
+        const int candidate = kept_[task % kept_.size()];
+        if (stage.keeps_base) kernels_.commit(stage, stage.windows[candidate], candidates_[candidate].row);
+    });
+}
+
+void DeltaExecutor::read(int number, bool base, bool delta, float* out, int64_t count) const {
+    const Stage& stage = this->stage(number);
+    if (!stage.keeps_base || count != (delta ? slots_ : rows_)) throw std::length_error("no such output");
+    const size_t area = size_t(stage.height) * stage.width, size = area * stage.channels;
+    const auto add = [&](int slot, int block, int y, int x, const float* values) {
+        float* place = out + slot * size + block * BLOCK * area + size_t(y) * stage.width + x;
+        const int channels = std::min(BLOCK, stage.channels - block * BLOCK);
+        for (int channel = 0; channel < channels; ++channel) place[channel * area] += values[channel];
+    };
+    std::fill_n(out, count * size, 0.0f);
+    for (int block = 0; block < stage.blocks(); ++block) {
+        for (int slot = 0; base && slot < count; ++slot)
+            for (int y = 0; y < stage.height; ++y)
+                for (int x = 0; x < stage.width; ++x) add(slot, block, y, x, stage.base(slot % rows_, block, y, x));
+        for (size_t candidate = 0; delta && candidate < candidates_.size(); ++candidate) {
+            const Window& window = stage.windows[candidate];
+            for (int y = window.top; y < window.top + window.height; ++y)
+                for (int x = window.left; x < window.left + window.width; ++x)
+                    add(candidates_[candidate].slot, block, y, x, stage.journal + stage.offset(block, window.find(y, x)));
+        }
+    }
+}
+
+std::vector<double> DeltaExecutor::seconds() const {
+    std::vector<double> total(stages_.size());
+    for (const auto& own : seconds_)
+        for (size_t number = 0; number < own.size(); ++number) total[number] += own[number];
+    return total;
+}
+
+}  // namespace spoof

@@ -1,0 +1,57 @@
+// Runs a plan on the CPU. engine/evaluate/delta/reference.py computes the same in PyTorch.
+//
+// Each sum is taken in an order fixed by the network alone, so results do not depend on the number of
+// candidates, their order, or the threads.
+#pragma once
+
+#include <deque>
+
+#include "../simd/kernels.h"
+#include "../team.h"
+#include "stage.h"
+
+namespace spoof {
+
+class DeltaExecutor {
+public:
+    DeltaExecutor(const Kernels& kernels, int threads, int max_rows);
+
+    // `weights` are a convolution's, as conv2d takes them, or an average's matrix for each axis.
+    void add_stage(Stage stage, const std::vector<const float*>& weights, const float* scale, const float* bias);
+    const Stage& stage(int number) const { return stages_.at(number); }
+    int rows() const { return rows_; }
+
+    void rebuild(const float* images, int rows);
+    void propagate(const int64_t* index, const float* change, int depth);
+    void commit(const int64_t* depth);
+    // N×C×H×W: for each row its base, or with `delta`, for each slot of the last pass its Δ or base + Δ.
+    void read(int number, bool base, bool delta, float* out, int64_t count) const;
+
+    // Time spent in each stage's tasks, summed over the threads.
+    std::vector<double> seconds() const;
+
+private:
+    struct Lists {
+        Arena<float> values;
+        Arena<uint8_t> channels;
+        Arena<Span> spans;
+    };
+
+    void pack_convolution(Stage& stage, const float* weights);
+    void lay_out(bool fresh);
+    void run(const float* images);
+
+    const Kernels& kernels_;
+    Team team_;
+    int max_rows_, rows_ = 0, slots_ = 0;
+    std::deque<Stage> stages_;
+    std::vector<Candidate> candidates_;
+    std::vector<int> tasks_, kept_;
+    std::vector<std::vector<double>> seconds_;
+    Arena<Scratch> scratch_;
+    Arena<float> journal_;
+    std::vector<Arena<float>> dense_;
+    std::vector<Lists> lists_;
+};
+
+}  // namespace spoof

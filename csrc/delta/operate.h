@@ -1,0 +1,130 @@
+// The operations other than convolution. Each fills the zeroed sums of one position and one block.
+
+struct Place {
+    const Pass& pass;
+    const Stage& stage;
+    Spot spot;
+    int block, width;
+    float* sums;
+
+    // A source's Δ at (y, x), or null outside its window, where it is zero.
+    const float* delta(const Stage& source, int y, int x) const {
+        const int position = source.windows[spot.candidate].find(y, x);
+        return position < 0 ? nullptr : source.dense + source.offset(block, position);
+    }
+
+    // Calls `visit(tap, y, x)` for each tap of the kernel that lies inside the source's map.
+    template <class Visitor>
+    void for_taps(Visitor visit) const {
+        const Stage& source = *stage.sources[0];
+        for (int down = 0; down < stage.kernel[0]; ++down)
+            for (int across = 0; across < stage.kernel[1]; ++across) {
+                const int y = spot.y * stage.stride[0] - stage.padding[0] + down * stage.dilation[0];
+                const int x = spot.x * stage.stride[1] - stage.padding[1] + across * stage.dilation[1];
+                if (y >= 0 && y < source.height && x >= 0 && x < source.width) visit(down * stage.kernel[1] + across, y, x);
+            }
+    }
+};
+
+inline Vec load_or_zero(const float* values, int channel) { return values ? load(values + channel) : Vec{}; }
+
+inline void take_input(const Place& at) {
+    const Stage& stage = at.stage;
+    const Candidate& candidate = at.pass.candidates[at.spot.candidate];
+    for (int own = 0, channel = at.block * BLOCK; own < at.width && channel < stage.channels; ++own, ++channel) {
+        const size_t plane = size_t(at.spot.row) * stage.channels + channel;
+        if (at.pass.images)
+            at.sums[own] = at.pass.images[(plane * stage.height + at.spot.y) * stage.width + at.spot.x];
+        else if (channel == candidate.channel)
+            at.sums[own] = candidate.change;
+    }
+}
+
+inline void depthwise(const Place& at) {
+    at.for_taps([&](int tap, int y, int x) {
+        const float* delta = at.delta(*at.stage.sources[0], y, x);
+        const float* weights = at.stage.weights.data() + size_t(tap) * at.stage.padded() + at.block * BLOCK;
+        for (int c = 0; delta && c < at.width; c += LANES)
+            store(at.sums + c, load(at.sums + c) + load(delta + c) * load(weights + c));
+    });
+}
+
+inline void average(const Place& at) {
+    const Range down = at.stage.averaged[0][at.spot.y], across = at.stage.averaged[1][at.spot.x];
+    const float share = at.stage.shares[0][at.spot.y] * at.stage.shares[1][at.spot.x];
+    for (int y = down.low; y < down.high; ++y)
+        for (int x = across.low; x < across.high; ++x)
+            if (const float* delta = at.delta(*at.stage.sources[0], y, x))
+                for (int c = 0; c < at.width; c += LANES) store(at.sums + c, load(at.sums + c) + share * load(delta + c));
+}
+
+// max(base − max(base) + Δ): the old maximum's own term is Δ exactly, so nothing cancels.
+inline void maximum(const Place& at) {
+    const Stage& source = *at.stage.sources[0];
+    const bool fresh = at.pass.images;
+    const Vec lowest = splat(-std::numeric_limits<float>::infinity());
+    Vec highest[BLOCK / LANES];
+    for (int c = 0; c < at.width; c += LANES) store(at.sums + c, highest[c / LANES] = lowest);
+    at.for_taps([&](int, int y, int x) {
+        const float* base = source.base(at.spot.row, at.block, y, x);
+        for (int c = 0; c < at.width; c += LANES) highest[c / LANES] = max(highest[c / LANES], load(base + c));
+    });
+    if (fresh) return void(std::memcpy(at.sums, highest, at.width * sizeof(float)));
+    at.for_taps([&](int, int y, int x) {
+        const float *base = source.base(at.spot.row, at.block, y, x), *delta = at.delta(source, y, x);
+        for (int c = 0; c < at.width; c += LANES)
+            store(at.sums + c, max(load(at.sums + c), load(base + c) - highest[c / LANES] + load_or_zero(delta, c)));
+    });
+}
+
+inline void product(const Place& at) {
+    const Stage &map = *at.stage.sources[0], &gate = *at.stage.sources[1];
+    const int y = at.spot.y, x = at.spot.x, gate_y = std::min(y, gate.height - 1), gate_x = std::min(x, gate.width - 1);
+    const float *value = map.base(at.spot.row, at.block, y, x), *delta = at.delta(map, y, x);
+    const float *factor = gate.base(at.spot.row, at.block, gate_y, gate_x), *factor_delta = at.delta(gate, gate_y, gate_x);
+    for (int c = 0; c < at.width; c += LANES) {
+        const Vec v = load(value + c), f = load(factor + c), df = load_or_zero(factor_delta, c);
+        store(at.sums + c, at.pass.images ? v * f : load_or_zero(delta, c) * (f + df) + v * df);
+    }
+}
+
+// Sources need not begin or end where blocks do, so the task is filled piece by piece.
+inline void concatenate(const Stage& stage, Task task, Scratch& scratch) {
+    const int width = stage.width_of(task.block), low = task.block * BLOCK;
+    int start = 0;
+    for (const Stage* source : stage.sources) {
+        const int end = std::min(start + source->channels, low + width);
+        for (int channel = std::max(start, low), count; channel < end; channel += count) {
+            const int block = (channel - start) / BLOCK, within = (channel - start) % BLOCK;
+            count = std::min(end - channel, BLOCK - within);
+            const float* piece = source->dense + source->offset(block, 0) + within;
+            const size_t stride = source->width_of(block);
+            for (int i = 0; i < task.count; ++i) {
+                const Spot spot = scratch.spots[i];
+                const int position = source->windows[spot.candidate].find(spot.y, spot.x);
+                if (position < 0) continue;
+                const float* from = piece + position * stride;
+                float* to = scratch.tile + i * width + channel - low;
+                int c = 0;
+                for (; c + LANES <= count; c += LANES) store(to + c, load(from + c));
+                for (; c < count; ++c) to[c] = from[c];
+            }
+        }
+        start += source->channels;
+    }
+}
+
+void operate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
+    const int width = stage.width_of(task.block);
+    std::memset(scratch.tile, 0, size_t(task.count) * width * sizeof(float));
+    if (stage.kind == Kind::convolution) return convolve(stage, task, scratch);
+    if (stage.kind == Kind::copy) return concatenate(stage, task, scratch);
+    for (int i = 0; i < task.count; ++i) {
+        const Place at{pass, stage, scratch.spots[i], task.block, width, scratch.tile + i * width};
+        if (stage.kind == Kind::input) take_input(at);
+        if (stage.kind == Kind::depthwise) depthwise(at);
+        if (stage.kind == Kind::average) average(at);
+        if (stage.kind == Kind::maximum) maximum(at);
+        if (stage.kind == Kind::product) product(at);
+    }
+}

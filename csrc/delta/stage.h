@@ -1,0 +1,123 @@
+// A stage of the plan (engine/evaluate/delta/plan.py), and how its differences lie in memory.
+//
+// Channels are cut into blocks of 128. Within a block, the windows of all candidates follow each other,
+// position by position. A task is one block of a range of positions, so all that it touches is a stream.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "../arena.h"
+
+namespace spoof {
+
+constexpr int BLOCK = 128;
+constexpr int CUT = 32;  // a position's list can be entered at every 32nd channel
+constexpr int ALIGN = 16;  // channels are padded to this, with zeros
+constexpr int MAX_TASK_POSITIONS = 512;  // their sums, 256 KB, stay in L2
+constexpr int PANEL_VECTORS = 8;  // sums held in registers
+
+enum class Kind { input, copy, convolution, depthwise, average, maximum, product };
+
+enum class Activation {
+    none, relu, clamp, leaky_relu, elu, sigmoid, tanh, hardsigmoid, hardswish, silu, mish, gelu, gelu_tanh
+};
+
+// The part of a map that one candidate can change.
+struct Window {
+    int top, left, height, width, first;
+
+    // The position of (y, x) among all candidates' windows, or -1 outside this one.
+    int find(int y, int x) const {
+        const unsigned down = y - top, across = x - left;
+        return (down < unsigned(height)) & (across < unsigned(width)) ? int(first + down * width + across) : -1;
+    }
+};
+
+// Where one block of one position has its non-zero values in the lists.
+struct Span {
+    uint32_t begin;
+    uint8_t ends[BLOCK / CUT];
+    uint32_t used[BLOCK / CUT];  // a bit for each channel
+};
+
+// The weights of some output channels, as [tap][input channel][output channel].
+struct Panel {
+    int column, columns, first_row, rows;
+    size_t offset;
+};
+
+struct Range {
+    int low, high;
+};
+
+struct Stage {
+    Kind kind;
+    int channels, height, width;
+    std::vector<const Stage*> sources;
+    const Stage* addend = nullptr;
+    int groups, kernel[2], stride[2], padding[2], dilation[2];
+    Activation activation;
+    float a, b;  // the activation's parameters
+    bool keeps_base;
+    int dense_buffer, list_buffer;
+    std::vector<Range> reach[2];  // by the changed pixel's coordinate
+    Arena<float> scale, bias, weights, bases;
+    std::vector<Panel> panels;
+    std::vector<Range> averaged[2];
+    std::vector<float> shares[2];
+
+    // Set for each pass.
+    std::vector<Window> windows;
+    int positions, chunks;
+    float *journal, *dense;  // Δ before the activation, kept until the verdict; Δ after it
+    float* values;
+    uint8_t* value_channels;
+    Span* spans;
+
+    int padded() const { return (channels + ALIGN - 1) / ALIGN * ALIGN; }
+    int blocks() const { return (channels + BLOCK - 1) / BLOCK; }
+    int width_of(int block) const { return std::min(BLOCK, padded() - block * BLOCK); }
+    size_t offset(int block, int position) const {
+        return size_t(block) * BLOCK * positions + size_t(position) * width_of(block);
+    }
+    float* base(int row, int block, int y, int x) const {
+        const size_t area = size_t(height) * width;
+        return bases.data() + (size_t(row) * padded() + block * BLOCK) * area + (size_t(y) * width + x) * width_of(block);
+    }
+};
+
+struct Candidate {
+    int slot, row, channel, y, x;
+    float change;
+};
+
+struct Pass {
+    const Candidate* candidates;
+    const float* images;  // set for a fresh pass, which carries whole values and writes the bases
+};
+
+struct Task {
+    int block, first, count;
+};
+
+struct Spot {
+    int candidate, row, y, x;
+};
+
+// One position's entries to add to one row of the tile.
+struct Visit {
+    uint32_t sums, begin, count;
+};
+
+struct alignas(64) Scratch {
+    float tile[MAX_TASK_POSITIONS * BLOCK];
+    Spot spots[MAX_TASK_POSITIONS];
+    struct {
+        int output, input;
+    } pairs[MAX_TASK_POSITIONS];
+    Visit visits[2][MAX_TASK_POSITIONS];
+};
+
+}  // namespace spoof

@@ -1,0 +1,22 @@
+// The SIMD kernels are written once and compiled for each instruction set. This picks one at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../delta/stage.h"
+
+namespace spoof {
+
+struct Kernels {
+    const char* name;
+    int lanes;
+    void (*run_stage)(const Pass&, const Stage&, Task, Scratch&);
+    void (*commit)(const Stage&, const Window&, int row);
+};
+
+// Those that this processor can run, fastest first.
+std::vector<const Kernels*> available_kernels();
+const Kernels& kernels_named(const std::string& name);
+
+}  // namespace spoof

@@ -1,0 +1,82 @@
+// Vectors of LANES floats, on the compiler's vector extensions. Only packing and streaming need intrinsics.
+
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+inline Vec load(const float* place) { return *reinterpret_cast<const LooseVec*>(place); }
+inline void store(float* place, Vec x) { *reinterpret_cast<LooseVec*>(place) = x; }
+inline Vec splat(float x) { return x - Vec{}; }
+inline Vec max(Vec x, Vec y) { return x > y ? x : y; }
+inline Vec min(Vec x, Vec y) { return x < y ? x : y; }
+inline Vec clamp(Vec x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+inline Vec abs(Vec x) { return max(x, -x); }
+
+// The nearest whole number, for |x| < 2^22.
+inline Vec round(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+inline Vec exp(Vec x) {
+    x = clamp(x, -87.0f, 88.0f);
+    const Vec power = round(x * 1.44269504f);
+    const Vec r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts keeps r exact
+    const Vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
+    return series * Vec((__builtin_convertvector(power, Ints) + 127) << 23);
+}
+
+inline Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+
+// A store that bypasses the caches. `end_streaming` makes such stores visible to other threads.
+inline void stream(float* aligned, Vec x) {
+#if LANES == 16
+    _mm512_stream_ps(aligned, x);
+#elif LANES == 8
+    _mm256_stream_ps(aligned, x);
+#else
+    store(aligned, x);
+#endif
+}
+
+inline void end_streaming() {
+#if LANES > 4
+    _mm_sfence();
+#endif
+}
+
+#if LANES == 8
+// For each mask of eight lanes, the numbers of its set lanes, a byte each.
+struct SetLanes {
+    uint64_t of[256];
+};
+constexpr SetLanes SET_LANES = [] {
+    SetLanes table{};
+    for (int mask = 0; mask < 256; ++mask)
+        for (int lane = 7; lane >= 0; --lane)
+            if (mask >> lane & 1) table.of[mask] = table.of[mask] << 8 | lane;
+    return table;
+}();
+#endif
+
+// Writes the non-zero lanes, and their channels counting from `first`; returns a bit for each such lane.
+// It may write a whole vector's worth.
+inline uint32_t pack_non_zero(Vec x, int first, float* values, uint8_t* channels) {
+#if LANES == 16
+    const __mmask16 mask = _mm512_cmp_ps_mask(x, _mm512_setzero_ps(), _CMP_NEQ_UQ);
+    const Ints lanes = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first;
+    store(values, _mm512_maskz_compress_ps(mask, x));
+    const __m512i packed = _mm512_maskz_compress_epi32(mask, __m512i(lanes));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(channels), _mm512_maskz_cvtepi32_epi8(0xFFFF, packed));
+#elif LANES == 8
+    const uint32_t mask = _mm256_movemask_ps(_mm256_cmp_ps(x, _mm256_setzero_ps(), _CMP_NEQ_UQ));
+    const uint64_t lanes = SET_LANES.of[mask], shifted = lanes + first * 0x0101010101010101ull;
+    store(values, _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(lanes))));
+    std::memcpy(channels, &shifted, sizeof shifted);
+#else
+    uint32_t mask = 0;
+    for (int lane = 0, count = 0; lane < LANES; ++lane) {
+        values[count] = x[lane], channels[count] = uint8_t(first + lane);
+        count += x[lane] != 0;
+        mask |= uint32_t(x[lane] != 0) << lane;
+    }
+#endif
+    return mask;
+}

@@ -1,0 +1,68 @@
+"""Hands a plan to the C++ executor in csrc/delta/."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from ... import _native
+from ...errors import SpoofError
+from ...kernels.activation import FUNCTIONS, Activation
+from ...kernels.dispatch import buffers
+from ...models.modes import CPU
+from .plan import Kind, Plan, channel_vector
+
+
+def instruction_set() -> str:
+    """The best that this processor has, unless SPOOF_SIMD names another."""
+    available: list[str] = _native.instruction_sets()
+    chosen = os.environ.get("SPOOF_SIMD", available[0])
+    if chosen not in available:
+        raise SpoofError(f"SPOOF_SIMD is {chosen!r}, but this processor runs {', '.join(available)}")
+    return chosen
+
+
+class CpuExecutor:
+    def __init__(self, plan: Plan, rows: int) -> None:
+        self._plan = plan
+        self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows)
+        # A convolution reads lists of non-zero values; every other reader takes whole windows.
+        listed = {stage.sources[0] for stage in plan.stages if stage.kind is Kind.CONVOLUTION}
+        whole = {s for stage in plan.stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]}
+        dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].watched)
+        lists = plan.share_buffers(listed.__contains__)
+        for number, stage in enumerate(plan.stages):
+            name, a, b = stage.activation or Activation("none")
+            weights = [stage.weight] if stage.weight is not None else stage.averaging or []
+            self.native.add_stage(
+                kind=stage.kind,
+                shape=stage.shape,
+                sources=stage.sources,
+                addend=-1 if stage.addend is None else stage.addend,
+                geometry=(stage.groups, *stage.kernel, *stage.stride, *stage.padding, *stage.dilation),
+                activation=(["none", *FUNCTIONS].index(name), a, b),
+                keeps_base=stage.keeps_base,
+                buffers=(dense[number], lists[number]),
+                weights=buffers(*(weight.contiguous() for weight in weights)),
+                scale=channel_vector(stage.scale, 1.0, stage, CPU).numpy(),
+                bias=channel_vector(stage.bias, 0.0, stage, CPU).numpy(),
+                windows=plan.windows[number],
+            )
+
+    def rebuild(self, images: Tensor) -> list[Tensor]:
+        self.native.rebuild(images.numpy())
+        return self._read(len(images), base=True, delta=False)
+
+    def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
+        self.native.propagate(*buffers(index, change))
+        return self._read(index.numel(), base=self._plan.tail is not None, delta=True)
+
+    def commit(self, depth: Tensor) -> None:
+        self.native.commit(depth.numpy())
+
+    def _read(self, count: int, base: bool, delta: bool) -> list[Tensor]:
+        outputs = []
+        for number in self._plan.outputs:
+            outputs.append(torch.empty((count, *self._plan.stages[number].shape), dtype=torch.float32, device=CPU))
+            self.native.read(number, base, delta, outputs[-1].numpy())
+        return outputs

@@ -1,0 +1,91 @@
+"""Score a proposal by carrying only its difference from the current image through the network."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ...kernels.advance import Kept
+from ..job import Job
+from ..protocol import MAX_DEPTH, best_depth, even_wave_size
+from .cpu import CpuExecutor, instruction_set
+from .plan import Plan
+
+_CPU_BUDGET = 1.5e9  # bytes of bases and of differences in flight
+_NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
+
+
+class Executor(Protocol):
+    def rebuild(self, images: Tensor) -> list[Tensor]:
+        """Compute the bases of these images afresh, and return the plan's outputs."""
+
+    def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
+        """The outputs for changes shaped (depth, rows): Δ, or base + Δ if the plan has a tail."""
+
+    def commit(self, depth: Tensor) -> None:
+        """Add the Δ of each row's proposal at this depth (−1: none) to its bases."""
+
+
+class DeltaEvaluator:
+    def __init__(self, job: Job, plan: Plan, precision: str) -> None:
+        self._plan, self._speculation = plan, job.speculation
+        self._tail_batch = job.batch_size or job.dense_batch(torch.float32)
+        self.capturable = False
+        work = plan.multiply_adds(windowed=True) * _NON_ZERO + 40 * _values_in_flight(plan)
+        # A pass reads the weights from memory once, however many proposals share it.
+        self._overhead = (6 * plan.weight_values() + 1e7) / work
+        wanted = max(8 * torch.get_num_threads(), min(24 * self._overhead, 256))
+        room = _CPU_BUDGET / 4 / (plan.base_values() + _values_in_flight(plan))
+        self._slots = job.in_flight = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
+        self.wave_size = even_wave_size(job.rows, min(self._slots // (job.speculation or 1), int(room)))
+        self.burst = max(1, min(int(3e9 / (work * self._slots)), 32))
+        self.executor: Executor = CpuExecutor(plan, self.wave_size)
+        self.note = f"{instruction_set()} kernels"
+
+    def begin(self, images: Tensor) -> Tensor:
+        self._canvas = images.flatten(1).T
+        outputs = self.executor.rebuild(images)
+        self._logits = self._finish(outputs) if self._plan.tail else outputs[0].flatten(1).double()
+        return self._logits
+
+    def depth(self, climbing: Tensor, acceptance: float) -> int:
+        rows = int(climbing.count_nonzero())
+        return self._speculation or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
+
+    def query(self, index: Tensor, value: Tensor) -> Tensor:
+        outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
+        if self._plan.tail:
+            return self._finish(outputs)
+        # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
+        self._candidates = self._logits + outputs[0].reshape(*index.shape, -1)
+        return self._candidates.flatten(0, 1)
+
+    def commit(self, kept: Kept) -> None:
+        self.executor.commit(kept.depth)
+        if not self._plan.tail:
+            depth = kept.depth[None, :, None]
+            chosen = self._candidates.take_along_dim(depth.clamp(min=0), 0)
+            self._logits.copy_(chosen.where(depth >= 0, self._logits)[0])
+
+    def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
+        assert self._plan.tail
+        parts = zip(*(output.split(self._tail_batch) for output in outputs), strict=True)
+        return torch.cat([self._plan.tail(*part) for part in parts])
+
+
+def _values_in_flight(plan: Plan) -> float:
+    return sum(plan.mean_positions(number) * stage.shape[0] for number, stage in enumerate(plan.stages))
+
+
+def likely_speedup(plan: Plan) -> float:
+    """Over a tuned dense runtime, from counts alone: enough to leave hopeless plans unbuilt."""
+    stages = plan.stages
+    sparse = sum(
+        plan.stage_multiply_adds(number, windowed=True)
+        for number, stage in enumerate(stages)
+        if stage.weight is not None and (before := stages[stage.sources[0]].activation) and before.name in ("relu", "clamp")
+    )
+    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse) + 40 * _values_in_flight(plan)
+    return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours
