@@ -33,7 +33,10 @@ Team::~Team() {
 void Team::run(const std::vector<int>& tasks, const Work& work) {
     {
         std::lock_guard lock(mutex_);
-        tasks_ = &tasks, work_ = &work, next_ = done_ = 0, open_ = true;
+        const size_t counters = tasks.size() * size();
+        if (taken_.size() < counters) taken_ = std::vector<std::atomic<int>>(counters);
+        for (auto& taken : taken_) taken.store(0, std::memory_order_relaxed);
+        tasks_ = &tasks, work_ = &work, done_ = 0, open_ = true;
         ++job_;
     }
     wake_.notify_all();
@@ -65,15 +68,19 @@ void Team::serve(int member) {
     }
 }
 
+// Each member has its own run of every round's tasks, so it mostly reads what it wrote itself. Once that
+// run is done, it helps with the others'.
 void Team::take_tasks(int member) {
     const std::vector<int>& tasks = *tasks_;
-    size_t round = 0;
-    for (int before = 0;; ++done_) {
-        const int ticket = next_++;
-        while (round < tasks.size() && ticket >= before + tasks[round]) before += tasks[round++];
-        if (round == tasks.size()) return;
+    int before = 0;
+    for (size_t round = 0; round < tasks.size(); before += tasks[round++]) {
         wait_until([&] { return done_ >= before; });
-        (*work_)(int(round), ticket - before, member);
+        for (int turn = 0; turn < size() && done_ < before + tasks[round]; ++turn) {
+            const long owner = (member + turn) % size();
+            const int first = int(owner * tasks[round] / size()), end = int((owner + 1) * tasks[round] / size());
+            for (int task; (task = first + taken_[owner * tasks.size() + round]++) < end; ++done_)
+                (*work_)(int(round), task, member);
+        }
     }
 }
 

@@ -33,7 +33,7 @@ private:
     const Work* work_ = nullptr;
     bool open_ = false, closing_ = false;
     std::atomic<long> job_{0};
-    alignas(64) std::atomic<int> next_{0};
+    std::vector<std::atomic<int>> taken_;  // by member and round
     alignas(64) std::atomic<int> done_{0};
     alignas(64) std::atomic<int> joined_{0};
 };

@@ -3,8 +3,8 @@
 // A sheet of weights (one tap, some input channels, one panel's output channels) stays in L1 while all
 // positions of all candidates in the task pass over it, and meanwhile the next sheet's rows are fetched.
 
-inline int tune(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
-const int SHEET_BYTES = tune("SHEET", 32768), PREF = tune("PREF", 1), PSUM = tune("PSUM", 0);
+constexpr int LONG_LIST = 28;  // entries, in a block of 128
+constexpr int SHEET_BYTES = 32768;
 
 struct Sheet {
     const float* weights;  // at its first row
@@ -16,38 +16,32 @@ struct Sheet {
     uint32_t used[BLOCK / CUT];
 };
 
-class RowFetcher {
-public:
-    RowFetcher(const Sheet& sheet, int columns, int calls) : sheet_(sheet), columns_(columns) {
-        for (int cut = 0; sheet.count && cut < BLOCK / CUT; ++cut)
-            for (uint32_t bits = sheet.used[cut]; bits; bits &= bits - 1) rows_[count_++] = uint8_t(cut * CUT + __builtin_ctz(bits));
-        per_call_ = (count_ + calls - 1) / calls;
-    }
+// Rows of weights to bring into L2 a few at a time, while the multiply-adds keep the core busy.
+struct Wanted {
+    const float* rows[BLOCK];
+    int count;
 
-    void fetch_some() {
-        for (const int end = std::min(next_ + per_call_, count_); next_ < end; ++next_)
-            for (int column = 0; column < columns_; column += 16)
-                __builtin_prefetch(sheet_.weights + (rows_[next_] - sheet_.first_row) * columns_ + column, 0, 2);
+    void weights_of(const Sheet& sheet, int columns) {
+        count = 0;
+        for (int cut = 0; cut < BLOCK / CUT; ++cut)
+            for (uint32_t bits = sheet.used[cut]; bits; bits &= bits - 1)
+                rows[count++] = sheet.weights + (cut * CUT + __builtin_ctz(bits) - sheet.first_row) * columns;
     }
-
-private:
-    const Sheet& sheet_;
-    uint8_t rows_[BLOCK];
-    int columns_, count_ = 0, next_ = 0, per_call_;
 };
 
 template <int VECTORS>
-void add_sheet(const Sheet& sheet, const Sheet& next, float* tile) {
+void add_sheet(const Sheet& sheet, const Wanted& wanted, float* tile) {
     // A narrow panel splits its entries over several sets of sums, or each would wait for the one before.
     constexpr int WAYS = VECTORS <= 2 ? 4 : VECTORS <= 4 ? 2 : 1, COLUMNS = VECTORS * LANES;
-    RowFetcher fetcher(next, COLUMNS, sheet.count);
+    const int fetches = (wanted.count + sheet.count - 1) / sheet.count;
+    int fetched = 0;
     // As an integer, because the block's row 0 may lie before the weights begin.
     const uintptr_t origin = uintptr_t(sheet.weights) - size_t(sheet.first_row) * COLUMNS * sizeof(float);
     const float* const values = sheet.values;
     const uint8_t* const channels = sheet.channels;
     for (const Visit *visit = sheet.visits, *last = visit + sheet.count; visit < last; ++visit) {
-        if (PREF) fetcher.fetch_some();
-        if (PSUM && visit + PSUM < last) { for (int c = 0; c < COLUMNS; c += 16) __builtin_prefetch(tile + visit[PSUM].sums + c); }
+        for (const int end = std::min(fetched + fetches, wanted.count); fetched < end; ++fetched)
+            for (int column = 0; column < COLUMNS; column += 16) __builtin_prefetch(wanted.rows[fetched] + column, 0, 2);
         float* place = tile + visit->sums;
         Vec sums[WAYS][VECTORS] = {};
         for (int v = 0; v < VECTORS; ++v) sums[0][v] = load(place + v * LANES);
@@ -68,7 +62,7 @@ void add_sheet(const Sheet& sheet, const Sheet& next, float* tile) {
     }
 }
 
-constexpr void (*ADD_SHEET[PANEL_VECTORS])(const Sheet&, const Sheet&, float*) = {
+constexpr void (*ADD_SHEET[PANEL_VECTORS])(const Sheet&, const Wanted&, float*) = {
     add_sheet<1>, add_sheet<2>, add_sheet<3>, add_sheet<4>, add_sheet<5>, add_sheet<6>, add_sheet<7>, add_sheet<8>};
 
 // The task's positions whose tap (down, across) lands in the source's window.
@@ -107,10 +101,19 @@ inline Sheet collect_sheet(const Stage& source, int low, int high, const float* 
 
 void convolve(const Stage& stage, Task task, Scratch& scratch) {
     const Stage& source = *stage.sources[0];
+    int entries_per_span = 0;
+    const size_t spans = size_t(source.positions) * source.blocks();
+    for (size_t sample = 0; spans && sample < 32; ++sample)
+        entries_per_span += source.spans[sample * spans / 32].ends[BLOCK / CUT - 1];
+    entries_per_span /= 32;
+    Wanted wanted;
     for (const Panel& panel : stage.panels) {
         if (panel.column / BLOCK != task.block) continue;
         const auto add = ADD_SHEET[panel.columns / LANES - 1];
-        const int sheet_rows = panel.columns * BLOCK * int(sizeof(float)) > SHEET_BYTES ? BLOCK / 2 : BLOCK;
+        // Only wide panels are halved, and their sums do not depend on where the lists are cut. With short
+        // lists, loading and storing the sums twice would cost more than the misses in L1.
+        const bool halved = panel.columns * BLOCK * int(sizeof(float)) > SHEET_BYTES && entries_per_span >= LONG_LIST;
+        const int sheet_rows = halved ? BLOCK / 2 : BLOCK;
         float* tile = scratch.tile + panel.column % BLOCK;
         Sheet waiting{};
         for (int tap = 0; tap < stage.kernel[0] * stage.kernel[1]; ++tap) {
@@ -122,10 +125,12 @@ void convolve(const Stage& stage, Task task, Scratch& scratch) {
                                                  stage.width_of(task.block), scratch, pairs,
                                                  scratch.visits[waiting.visits == scratch.visits[0]]);
                 if (!next.count) continue;
-                if (waiting.count) add(waiting, next, tile);
+                wanted.weights_of(next, panel.columns);
+                if (waiting.count) add(waiting, wanted, tile);
                 waiting = next;
             }
         }
-        if (waiting.count) add(waiting, Sheet{}, tile);
+        wanted.count = 0;
+        if (waiting.count) add(waiting, wanted, tile);
     }
 }

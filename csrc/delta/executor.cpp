@@ -40,6 +40,8 @@ void pack_average(Stage& stage, int axis, const float* matrix) {
 // Enough tasks for the threads to finish together, but few, since each reads its weights again.
 int count_chunks(const Stage& stage, int threads) {
     int chunks = (stage.positions + MAX_TASK_POSITIONS - 1) / MAX_TASK_POSITIONS;
+    // Whole chunks for each thread keep a candidate's data with one core from stage to stage.
+    if (stage.positions >= 100 * round_up(chunks, threads)) return round_up(chunks, threads);
     while (chunks && stage.positions > 24 * chunks && chunks * stage.blocks() < 8 * threads &&
            chunks * stage.blocks() % threads)
         ++chunks;

@@ -89,8 +89,10 @@ inline void product(const Place& at) {
 }
 
 // Sources need not begin or end where blocks do, so the task is filled piece by piece.
-inline void concatenate(const Stage& stage, Task task, Scratch& scratch) {
+// A stage that borrows its sources' bases is scaled and activated here, where they are at hand.
+inline void concatenate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
     const int width = stage.width_of(task.block), low = task.block * BLOCK;
+    const bool borrows = stage.borrows_base() && !pass.images, relu = stage.activation == Activation::relu;
     int start = 0;
     for (const Stage* source : stage.sources) {
         const int end = std::min(start + source->channels, low + width);
@@ -98,6 +100,7 @@ inline void concatenate(const Stage& stage, Task task, Scratch& scratch) {
             const int block = (channel - start) / BLOCK, within = (channel - start) % BLOCK;
             count = std::min(end - channel, BLOCK - within);
             const float* piece = source->dense + source->offset(block, 0) + within;
+            const float *scale = stage.scale.data() + channel, *bias = stage.bias.data() + channel;
             const size_t stride = source->width_of(block);
             for (int i = 0; i < task.count; ++i) {
                 const Spot spot = scratch.spots[i];
@@ -106,6 +109,18 @@ inline void concatenate(const Stage& stage, Task task, Scratch& scratch) {
                 const float* from = piece + position * stride;
                 float* to = scratch.tile + i * width + channel - low;
                 int c = 0;
+                if (borrows) {
+                    const float* base = source->base(spot.row, block, spot.y, spot.x) + within;
+                    const Spot later = scratch.spots[std::min(i + 2 * AHEAD, task.count - 1)];
+                    const float* later_base = source->base(later.row, block, later.y, later.x) + within;
+                    for (; c < count; c += LANES) {
+                        __builtin_prefetch(later_base + c);
+                        __builtin_prefetch(from + 2 * AHEAD * stride + c);
+                        const Vec factor = load(scale + c), delta = load(from + c) * factor;
+                        const Vec own = load(base + c) * factor + load(bias + c);
+                        store(to + c, relu ? relu_difference(own, delta) : difference(stage, own, delta));
+                    }
+                }
                 for (; c + LANES <= count; c += LANES) store(to + c, load(from + c));
                 for (; c < count; ++c) to[c] = from[c];
             }
@@ -118,7 +133,7 @@ void operate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) 
     const int width = stage.width_of(task.block);
     std::memset(scratch.tile, 0, size_t(task.count) * width * sizeof(float));
     if (stage.kind == Kind::convolution) return convolve(stage, task, scratch);
-    if (stage.kind == Kind::copy) return concatenate(stage, task, scratch);
+    if (stage.kind == Kind::copy) return concatenate(pass, stage, task, scratch);
     for (int i = 0; i < task.count; ++i) {
         const Place at{pass, stage, scratch.spots[i], task.block, width, scratch.tile + i * width};
         if (stage.kind == Kind::input) take_input(at);

@@ -16,6 +16,7 @@ constexpr int BLOCK = 128;
 constexpr int CUT = 32;  // a position's list can be entered at every 32nd channel
 constexpr int ALIGN = 16;  // channels are padded to this, with zeros
 constexpr int MAX_TASK_POSITIONS = 512;  // their sums, 256 KB, stay in L2
+constexpr int AHEAD = 8;  // positions between asking memory for a base and using it
 constexpr int PANEL_VECTORS = 8;  // sums held in registers
 
 enum class Kind { input, copy, convolution, depthwise, average, maximum, product };
@@ -76,6 +77,7 @@ struct Stage {
     uint8_t* value_channels;
     Span* spans;
 
+    bool borrows_base() const { return activation != Activation::none && !keeps_base; }
     int padded() const { return (channels + ALIGN - 1) / ALIGN * ALIGN; }
     int blocks() const { return (channels + BLOCK - 1) / BLOCK; }
     int width_of(int block) const { return std::min(BLOCK, padded() - block * BLOCK); }

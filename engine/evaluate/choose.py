@@ -23,7 +23,7 @@ PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 _LOST_GAIN_LIMIT = 0.005  # for a precision that the user did not ask for
 _PAYBACK = 3  # a path is tried if it might save this many times what it takes to set up
-_PROMISING = 1.0  # the likely speed-up at which a delta plan is worth building and timing
+_PROMISING = 1.3  # the likely speed-up at which a delta plan is worth building and timing
 _SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
 
 
@@ -44,6 +44,9 @@ class Choice:
     evaluator: Evaluator
     route: Route
     reason: str
+
+    def explain(self) -> str:
+        return f"{self.evaluator.note}; {self.reason}" if isinstance(self.evaluator, DeltaEvaluator) else self.reason
 
 
 def check_request(job: Job, backend: str, precision: str) -> None:

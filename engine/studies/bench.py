@@ -34,7 +34,7 @@ logger = logging.getLogger("engine")
 PEERS = ("loop", "bare-compile", "bare-onnx")
 ROWS = (*PEERS, *reversed(BACKENDS))
 _WINDOWS = 5  # a row's time is cut into these, to show the spread
-_LATE_CLIMBS = 8
+_LATE_CLIMBS = 4
 
 
 @dataclasses.dataclass

@@ -42,7 +42,7 @@ class DeltaEvaluator:
         self.wave_size = even_wave_size(job.rows, min(self._slots // (job.speculation or 1), int(room)))
         self.burst = max(1, min(int(3e9 / (work * self._slots)), 32))
         self.executor: Executor = CpuExecutor(plan, self.wave_size)
-        self.note = f"{instruction_set()} kernels"
+        self.note = ", ".join(filter(None, [f"{instruction_set()} kernels", plan.tail_reason]))
 
     def begin(self, images: Tensor) -> Tensor:
         self._canvas = images.flatten(1).T

@@ -46,11 +46,12 @@ class Stage:
     addend: int | None = None
     activation: Activation | None = None
     watched: bool = False  # others read its value for the current image, so it has no activation
+    borrows_base: bool = False  # a copy whose base follows from its watched sources'
 
     @property
     def keeps_base(self) -> bool:
         """Whether its value before the activation is stored for the current image."""
-        return self.watched or self.activation is not None
+        return self.watched or (self.activation is not None and not self.borrows_base)
 
     @property
     def inputs(self) -> tuple[int, ...]:
