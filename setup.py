@@ -1,5 +1,6 @@
 """Builds engine._native. It takes plain buffers, so the build needs no torch."""
 
+import os
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
@@ -19,7 +20,7 @@ setup(
             depends=files("bindings/*.h", "csrc/**/*.h"),
             include_dirs=["csrc"],
             cxx_std=17,
-            extra_compile_args=["-O3", "-Wall", "-Wextra", "-pthread", "-ffp-contract=fast"],
+            extra_compile_args=[os.environ.get("SPOOF_OPTIMISATION", "-O3"), "-Wall", "-Wextra", "-pthread", "-ffp-contract=fast"],
             extra_link_args=["-pthread"],
         )
     ]

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from ..errors import SpoofError, cause_of
+from ..kernels.dispatch import uses_triton
 from ..models.onnx import OnnxModel
 from .delta.evaluator import DeltaEvaluator, likely_speedup
+from .delta.gpu_memory import STORAGE
 from .delta.planner import make_plan
 from .dense import DenseEvaluator
 from .job import Job
@@ -21,9 +23,10 @@ logger = logging.getLogger("engine")
 BACKENDS = ("auto", "reference", "eager", "compile", "onnx", "delta")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8")
 
-_LOST_GAIN_LIMIT = 0.005  # for a precision that the user did not ask for
+_LOST_GAIN_LIMIT = 0.002  # for a precision that the user did not ask for
 _PAYBACK = 3  # a path is tried if it might save this many times what it takes to set up
 _PROMISING = 1.3  # the likely speed-up at which a delta plan is worth building and timing
+_PROBING_SHARE = 0.02  # of a run that already has a delta path, to spend on trying a rival
 _SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
 
 
@@ -55,12 +58,15 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         if given not in known:
             raise SpoofError(f"{name} must be one of {', '.join(known)}, not {given!r}")
     model = job.classifier.model
-    if backend == "delta" and job.device.type == "cpu" and precision not in ("auto", "fp32"):
-        raise SpoofError(f"on a CPU, the delta back end runs in fp32, not {precision}")
+    offered = tuple(STORAGE) if uses_triton(job.device) else ("fp32",)
+    if backend == "delta" and precision not in ("auto", *offered):
+        raise SpoofError(f"on {job.device}, the delta back end runs in {', '.join(offered)}, not {precision}")
     if precision == "fp8" and backend not in ("auto", "delta"):
         raise SpoofError("only the delta back end has fp8")
-    if precision in ("tf32", "fp8") and job.device.type != "cuda":
+    if precision in ("tf32", "fp8") and not uses_triton(job.device):
         raise SpoofError(f"precision {precision} needs a CUDA device")
+    if precision == "fp8" and job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) < (8, 9):
+        raise SpoofError(f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks")
     if backend == "reference" and precision not in ("auto", "fp32"):
         raise SpoofError(f"the reference back end runs in fp32, not {precision}")
     if isinstance(model, nn.Module):
@@ -78,7 +84,7 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
     if not isinstance(job.classifier.model, nn.Module):
         route = Route("eager" if job.classifier.opaque else "onnx", exact)
         return Choice(_start(job, route), route, "the only fast path for this kind of model")
-    tries_half = precision == "auto" and job.device.type == "cuda"
+    tries_half = precision == "auto" and uses_triton(job.device)
     backend = "delta" if precision == "fp8" else backend
     if backend == "auto":
         return _fastest(job, exact, tries_half)
@@ -109,7 +115,7 @@ def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = 
 
 def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
     plan = make_plan(job.program, job.classifier.mean, job.classifier.std)
-    if if_promising and likely_speedup(plan) < _PROMISING:
+    if if_promising and likely_speedup(plan, skips_zeros=not uses_triton(job.device)) < _PROMISING:
         raise _Unpromising(f"delta would save too little work ({plan.tail_reason or 'changes spread fast'})")
     return DeltaEvaluator(job, plan, precision)
 
@@ -129,6 +135,9 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
         if saving < _PAYBACK * _setup_seconds(route, job):
             notes.append(f"{route} would not repay its set-up")
             continue
+        if route.backend == "compile" and best.route.backend == "delta" and _setup_seconds(route, job) > _PROBING_SHARE * queries / rates[best.route]:
+            notes.append(f"{route} would take too long to try")
+            continue
         try:
             evaluator = _start(job, route, on_trial=half, if_promising=True)
             rates[route] = measure_rate(job, evaluator)
@@ -145,9 +154,11 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
 
 
 def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
-    if job.device.type == "cpu":
+    if not uses_triton(job.device):
         return [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
-    return [Route("eager", "fp16"), Route("compile", "fp16")] * tries_half + [Route("compile", exact)]
+    if tries_half:
+        return [Route(backend, "fp16") for backend in ("eager", "delta", "compile")] + [Route("compile", exact)]
+    return [Route("delta", exact)] * (exact in STORAGE) + [Route("compile", exact)]
 
 
 def _hoped_rate(route: Route, rates: dict[Route, float], job: Job) -> float:
@@ -162,5 +173,7 @@ def _hoped_rate(route: Route, rates: dict[Route, float], job: Job) -> float:
 def _setup_seconds(route: Route, job: Job) -> float:
     """Rough costs on two cores, from the number of modules and the size of the weights."""
     costs = {"eager": (0.2, 0, 1), "delta": (0.3, 0.005, 2), "onnx": (2, 0.015, 8), "compile": (12, 0.1, 10)}
+    if uses_triton(job.device):  # kernels must be compiled
+        costs |= {"delta": (10, 0.05, 2), "compile": (20, 0.2, 10)}
     fixed, per_module, per_gigabyte = costs[route.backend]
     return fixed + per_module * sum(1 for _ in job.network.modules()) + per_gigabyte * job.weight_bytes / 1e9

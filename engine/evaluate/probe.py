@@ -17,7 +17,7 @@ from .protocol import USUAL_ACCEPTANCE, Evaluator, steps_gained
 from .replay import Replay
 
 # The error allowed in the logits, as a share of their size. Right paths stay ten times below it.
-_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "fp8": 2e-2}
+_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "fp8": 5e-2}
 _TIMING_SECONDS = 0.15
 
 

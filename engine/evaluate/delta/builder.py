@@ -8,8 +8,6 @@ from torch import Tensor
 from ...kernels.activation import Activation
 from .plan import Kind, Stage
 
-_VECTOR = 16  # channels that the C++ executor takes at once
-
 
 class NoRule(Exception):
     """This use of the operation has no delta rule. Raised before any stage is changed."""
@@ -75,17 +73,6 @@ class Builder:
             return None
         activation, stage.activation = stage.activation, None
         return activation
-
-    def finish(self) -> list[Stage]:
-        """Let activated copies borrow bases: a DenseNet would otherwise store each feature map many times."""
-        for stage in self.stages:
-            sources = [self.stages[source] for source in stage.sources]
-            plain = all(source.activation is None and source.shape[0] % _VECTOR == 0 for source in sources)
-            if stage.kind is Kind.COPY and stage.activation and stage.addend is None and plain:
-                stage.borrows_base = True
-                for source in sources:
-                    source.watched = True
-        return self.stages
 
     def _extend(self, value: Map, fits: bool = True) -> int:
         stage = self.stages[value.stage]

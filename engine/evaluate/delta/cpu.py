@@ -12,6 +12,8 @@ from ...kernels.dispatch import buffers
 from ...models.modes import CPU
 from .plan import Kind, Plan, channel_vector
 
+_VECTOR = 16  # channels that the kernels take at once
+
 
 def instruction_set() -> str:
     """The best that this processor has, unless SPOOF_SIMD names another."""
@@ -20,6 +22,17 @@ def instruction_set() -> str:
     if chosen not in available:
         raise SpoofError(f"SPOOF_SIMD is {chosen!r}, but this processor runs {', '.join(available)}")
     return chosen
+
+
+def borrow_bases(plan: Plan) -> None:
+    """Let activated copies use their sources' bases: a DenseNet would store each feature map many times."""
+    for stage in plan.stages:
+        sources = [plan.stages[source] for source in stage.sources]
+        plain = all(source.activation is None and source.shape[0] % _VECTOR == 0 for source in sources)
+        if stage.kind is Kind.COPY and stage.activation and stage.addend is None and plain:
+            stage.borrows_base = True
+            for source in sources:
+                source.watched = True
 
 
 class CpuExecutor:

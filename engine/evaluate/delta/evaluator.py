@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from ...kernels.advance import Kept
+from ...kernels.dispatch import uses_triton
 from ..job import Job
-from ..protocol import MAX_DEPTH, best_depth, even_wave_size
-from .cpu import CpuExecutor, instruction_set
+from ..probe import probe_images
+from ..protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
+from .cpu import CpuExecutor, borrow_bases, instruction_set
+from .gpu import GpuExecutor
+from .gpu_memory import bytes_needed
 from .plan import Plan
 
 _CPU_BUDGET = 1.5e9  # bytes of bases and of differences in flight
+_GPU_SLOTS = 2048
 _NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
 
 
@@ -30,9 +35,16 @@ class Executor(Protocol):
 
 class DeltaEvaluator:
     def __init__(self, job: Job, plan: Plan, precision: str) -> None:
-        self._plan, self._speculation = plan, job.speculation
+        self.plan, self._fixed_depth = plan, job.speculation
         self._tail_batch = job.batch_size or job.dense_batch(torch.float32)
-        self.capturable = False
+        self.capturable = job.device.type == "cuda"
+        self.executor = self._on_gpu(job, precision) if uses_triton(job.device) else self._on_cpu(job)
+        kernels = "Triton" if uses_triton(job.device) else instruction_set()
+        self.note = ", ".join(filter(None, [f"{kernels} kernels", plan.tail_reason]))
+
+    def _on_cpu(self, job: Job) -> Executor:
+        plan = self.plan
+        borrow_bases(plan)
         work = plan.multiply_adds(windowed=True) * _NON_ZERO + 40 * _values_in_flight(plan)
         # A pass reads the weights from memory once, however many proposals share it.
         self._overhead = (6 * plan.weight_values() + 1e7) / work
@@ -41,22 +53,35 @@ class DeltaEvaluator:
         self._slots = job.in_flight = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
         self.wave_size = even_wave_size(job.rows, min(self._slots // (job.speculation or 1), int(room)))
         self.burst = max(1, min(int(3e9 / (work * self._slots)), 32))
-        self.executor: Executor = CpuExecutor(plan, self.wave_size)
-        self.note = ", ".join(filter(None, [f"{instruction_set()} kernels", plan.tail_reason]))
+        return CpuExecutor(plan, self.wave_size)
+
+    def _on_gpu(self, job: Job, precision: str) -> Executor:
+        row_bytes, slot_bytes = bytes_needed(self.plan, precision)
+        room, slots = _gpu_budget(job.device), job.batch_size or _GPU_SLOTS
+        fewest = job.speculation or 1
+        self.wave_size = rows = even_wave_size(job.rows, min(slots // fewest, room // (row_bytes + fewest * slot_bytes)))
+        # Launching a pass costs what the card could do in about half a millisecond.
+        overhead = 5e10 / max(self.plan.multiply_adds(windowed=True), 1)
+        deepest = min(slots // rows, (room - rows * row_bytes) // (rows * slot_bytes), MAX_DEPTH)
+        self._fixed_depth = job.speculation or best_depth(rows, USUAL_ACCEPTANCE, overhead, deepest)
+        self.burst, job.in_flight = 32, rows * self._fixed_depth
+        samples = probe_images(job, 4)
+        samples[2:] = 1 - samples[2:]
+        return GpuExecutor(self.plan, precision, rows, job.in_flight, samples)
 
     def begin(self, images: Tensor) -> Tensor:
         self._canvas = images.flatten(1).T
         outputs = self.executor.rebuild(images)
-        self._logits = self._finish(outputs) if self._plan.tail else outputs[0].flatten(1).double()
+        self._logits = self._finish(outputs) if self.plan.tail else outputs[0].flatten(1).double()
         return self._logits
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         rows = int(climbing.count_nonzero())
-        return self._speculation or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
+        return self._fixed_depth or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
-        if self._plan.tail:
+        if self.plan.tail:
             return self._finish(outputs)
         # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
         self._candidates = self._logits + outputs[0].reshape(*index.shape, -1)
@@ -64,22 +89,30 @@ class DeltaEvaluator:
 
     def commit(self, kept: Kept) -> None:
         self.executor.commit(kept.depth)
-        if not self._plan.tail:
+        if not self.plan.tail:
             depth = kept.depth[None, :, None]
             chosen = self._candidates.take_along_dim(depth.clamp(min=0), 0)
             self._logits.copy_(chosen.where(depth >= 0, self._logits)[0])
 
     def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
-        assert self._plan.tail
+        assert self.plan.tail
         parts = zip(*(output.split(self._tail_batch) for output in outputs), strict=True)
-        return torch.cat([self._plan.tail(*part) for part in parts])
+        return torch.cat([self.plan.tail(*part) for part in parts])
+
+
+def _gpu_budget(device: torch.device) -> int:
+    """Most of the free memory. The rest is for the weights, and for the dense pass that rebuilds the bases."""
+    if device.type != "cuda":
+        return int(_CPU_BUDGET)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + cached))
 
 
 def _values_in_flight(plan: Plan) -> float:
     return sum(plan.mean_positions(number) * stage.shape[0] for number, stage in enumerate(plan.stages))
 
 
-def likely_speedup(plan: Plan) -> float:
+def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
     """Over a tuned dense runtime, from counts alone: enough to leave hopeless plans unbuilt."""
     stages = plan.stages
     sparse = sum(
@@ -87,5 +120,5 @@ def likely_speedup(plan: Plan) -> float:
         for number, stage in enumerate(stages)
         if stage.weight is not None and (before := stages[stage.sources[0]].activation) and before.name in ("relu", "clamp")
     )
-    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse) + 40 * _values_in_flight(plan)
+    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros) + 40 * _values_in_flight(plan)
     return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours

@@ -38,14 +38,14 @@ def make_plan(program: ExportedProgram, mean: tuple[float, ...] | None, std: tup
     last = maps.get(logits_node(program))
     if last and builder.stages[last.stage].shape[1:] == (1, 1):
         outputs = [builder.watch(last)]
-        return Plan(builder.finish(), outputs)
+        return Plan(builder.stages, outputs)
     frontier, tail, rest = cut_tail(program, maps, constants)
     outputs = [builder.watch(maps[node]) for node in frontier]
     device = source.meta["val"].device
     with FlopCounterMode(display=False) as counter:
         tail(*(torch.zeros(2, *builder.stages[stage].shape, device=device) for stage in outputs))
     first = next((name_of(node) for node in rest if name_of(node) != "sym_size"), "the output")
-    return Plan(builder.finish(), outputs, tail, f"dense from {first} on", counter.get_total_flops() // 4)
+    return Plan(builder.stages, outputs, tail, f"dense from {first} on", counter.get_total_flops() // 4)
 
 
 def _shape_of(node: fx.Node) -> tuple[int, ...]:

@@ -60,7 +60,7 @@ class ReferenceExecutor:
         canvas = self._blank.flatten().repeat(depth * rows, 1)
         canvas.scatter_(1, index.view(-1, 1).clamp(min=0), (change * (index >= 0)).view(-1, 1).to(canvas))
         self.deltas: dict[int, Tensor] = {}
-        self._journal = {}
+        self.journal: dict[int, Tensor] = {}
         for number, stage in enumerate(self._plan.stages):
             deltas = [self.deltas[s] for s in stage.sources] or [canvas.view(-1, *self._blank.shape)]
             if stage.kind in (Kind.MAXIMUM, Kind.PRODUCT):
@@ -68,7 +68,7 @@ class ReferenceExecutor:
                 x = operate(stage, [b + d for b, d in zip(bases, deltas, strict=True)]) - operate(stage, bases)
             else:
                 x = operate(stage, deltas)
-            self._journal[number] = x = _finish(stage, x, self.deltas, bias=None)
+            self.journal[number] = x = _finish(stage, x, self.deltas, bias=None)
             self.deltas[number] = stage.activation.difference(self.bases[number][row], x) if stage.activation else x
         whole = self._plan.tail is not None
         return [self.deltas[number] + whole * self.bases[number][row] for number in self._plan.outputs]
@@ -76,4 +76,4 @@ class ReferenceExecutor:
     def commit(self, depth: Tensor) -> None:
         rows = (depth >= 0).nonzero()[:, 0]
         for number, base in self.bases.items():
-            base[rows] += self._journal[number][depth[rows] * len(depth) + rows]
+            base[rows] += self.journal[number][depth[rows] * len(depth) + rows]

@@ -1,0 +1,126 @@
+"""Runs a plan with the Triton kernels. A pass reads nothing back, so it can be replayed as a CUDA graph."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels.delta_channelwise import Operation, Taps, channelwise_
+from ...kernels.delta_commit import commit_
+from ...kernels.delta_convolve import Filter, Tiling, convolve_, pack_filter
+from ...kernels.windows import lay_out_
+from ...models.modes import arithmetic
+from .gpu_memory import STORAGE, allocate, largest_window, measure_units
+from .gpu_tuning import tiling_for
+from .plan import Kind, Plan, Stage, channel_vector
+from .reference import bases_of
+
+_REBUILD_BATCH = 32
+
+
+class GpuExecutor:
+    def __init__(self, plan: Plan, precision: str, rows: int, slots: int, samples: Tensor) -> None:
+        """`samples` are images on the device, to measure how large differences get."""
+        self.plan, self.precision, self.device = plan, precision, samples.device
+        self._layout, self.buffers = allocate(plan, precision, measure_units(plan, samples), rows, slots, self.device)
+        self._windows = [largest_window(plan, number) for number in range(len(plan.stages))]
+        self._work = [self._prepare(number, stage) for number, stage in enumerate(plan.stages)]
+        self.tilings: dict[int, Tiling] = {
+            number: tiling_for(self.layer_key(number), work.weights.dtype, self.device)
+            for number, work in enumerate(self._work)
+            if isinstance(work, Filter)
+        }
+
+    def rebuild(self, images: Tensor) -> list[Tensor]:
+        self._rows = len(images)
+        with arithmetic(self.device):
+            for first in range(0, len(images), _REBUILD_BATCH):
+                part = images[first : first + _REBUILD_BATCH].contiguous(memory_format=torch.channels_last)
+                for number, value in bases_of(self.plan, part):
+                    stage, own = self.buffers[number], (slice(first, first + len(part)), ..., slice(value.shape[1]))
+                    assert stage.base is not None
+                    stage.base[own] = value = value.permute(0, 2, 3, 1)
+                    if stage.gate is not None:
+                        stage.gate[own] = (value / stage.unit).clamp(-65504, 65504)
+        return [self._base(number).clone() for number in self.plan.outputs]
+
+    def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
+        self._proposals = (index, change.contiguous())
+        lay_out_(self._layout, index, *self.plan.stages[0].shape[1:])
+        for number in range(len(self._work)):
+            self.run_stage(number)
+        return [self._output(number, *index.shape) for number in self.plan.outputs]
+
+    def commit(self, depth: Tensor) -> None:
+        for stage, window in zip(self.buffers, self._windows, strict=True):
+            if stage.base is not None:
+                commit_(stage, depth, window)
+
+    def run_stage(self, number: int) -> None:
+        stage, out, work = self.plan.stages[number], self.buffers[number], self._work[number]
+        addend = None if stage.addend is None else self.buffers[stage.addend]
+        sizes = (self._rows, self._proposals[0].numel() * self._windows[number])
+        if isinstance(work, Filter):
+            source, tf32 = self.buffers[stage.sources[0]], self.precision == "tf32"
+            convolve_(out, source, addend, work, stage.activation, *sizes, self.tilings[number], tf32)
+            return
+        for operation in work:
+            ready = operation._replace(second=self._proposals) if stage.kind is Kind.INPUT else operation
+            channelwise_(out, ready, addend, stage.activation, *sizes)
+
+    def layer_key(self, number: int) -> str:
+        """Names a convolution's shape, for its tuned tiling."""
+        stage = self.plan.stages[number]
+        assert stage.weight is not None
+        return f"{self.precision} {list(stage.weight.shape)} window {self._windows[number]} {stage.addend is not None}"
+
+    def _prepare(self, number: int, stage: Stage) -> Filter | list[Operation]:
+        out, sources = self.buffers[number], [self.buffers[source] for source in stage.sources]
+        scale = channel_vector(stage.scale, 1.0, stage, self.device)
+        if stage.kind is Kind.CONVOLUTION:
+            assert stage.weight is not None
+            dtype = STORAGE[self.precision] if sources[0].coarse is None else torch.float8_e4m3fn
+            geometry = (*stage.stride, *stage.padding, *stage.dilation)
+            return pack_filter(stage.weight.to(self.device), scale, stage.groups, geometry, sources[0], out, dtype)
+        scale = F.pad(scale, (0, out.channels - len(scale)))
+        if stage.kind is Kind.COPY:
+            # The last piece runs on through the padding, which a shared buffer may have left dirty.
+            starts = list(itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0))
+            counts = [end - start for start, end in itertools.pairwise([*starts, out.channels])]
+            return [Operation("copy", scale, s, None, *piece) for s, *piece in zip(sources, starts, counts, strict=True)]
+        if stage.kind in (Kind.INPUT, Kind.PRODUCT):
+            return [Operation(stage.kind.name.lower(), scale, *sources)]  # type: ignore[arg-type]
+        kind = "maximum" if stage.kind is Kind.MAXIMUM else "sum"
+        return [Operation(kind, scale, sources[0], self._taps(stage, out.channels))]
+
+    def _taps(self, stage: Stage, channels: int) -> Taps:
+        firsts, shares = [], []
+        for axis in (0, 1):
+            first, last = (torch.from_numpy(ends.copy()) for ends in stage.reach(axis))
+            share = torch.ones(len(first), stage.kernel[axis], dtype=torch.float32, device="cpu")
+            if stage.averaging:
+                taps = int((last - first).max()) + 1
+                share = F.pad(stage.averaging[axis], (0, taps)).gather(1, first[:, None] + torch.arange(taps, device="cpu"))
+            firsts.append(first.to(self.device, torch.int32))
+            shares.append(share.to(self.device))
+        weights = None
+        if stage.weight is not None:
+            weights = F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
+        return Taps(firsts[0], firsts[1], shares[0], shares[1], weights, shares[0].shape[1], shares[1].shape[1], *stage.dilation)
+
+    def _base(self, number: int) -> Tensor:
+        base = self.buffers[number].base
+        assert base is not None
+        return base[: self._rows, ..., : self.plan.stages[number].shape[0]].permute(0, 3, 1, 2)
+
+    def _output(self, number: int, depth: int, rows: int) -> Tensor:
+        stage = self.buffers[number]
+        assert stage.journal is not None
+        top, left, height, width, first = stage.boxes[: depth * rows, :, None, None].unbind(1)
+        down = torch.arange(stage.height, device=self.device)[:, None] - top
+        across = torch.arange(stage.width, device=self.device) - left
+        inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
+        values = stage.journal.view(-1, stage.channels)[(first + down * width + across) * inside]
+        delta = (values[..., : self.plan.stages[number].shape[0]] * stage.unit).where(inside[..., None], 0).permute(0, 3, 1, 2)
+        return (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1) if self.plan.tail else delta

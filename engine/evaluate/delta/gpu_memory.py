@@ -1,0 +1,111 @@
+"""Where a plan's bases and differences lie on a GPU, and in what units."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.delta_convolve import channel_block
+from ...kernels.delta_stage import CHANNEL_STEP, Buffers
+from ...kernels.dispatch import ceil_div
+from ...kernels.windows import BOX_FIELDS, Layout
+from .plan import Kind, Plan, Stage
+from .reference import ReferenceExecutor
+
+STORAGE = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "fp8": torch.float16}
+_TYPICAL_PEAK = 128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
+
+
+def padded(stage: Stage) -> int:
+    return ceil_div(stage.shape[0], CHANNEL_STEP) * CHANNEL_STEP
+
+
+def largest_window(plan: Plan, number: int) -> int:
+    return max(math.prod(int(np.diff(window).max()) for window in plan.windows[number]), 1)
+
+
+def bytes_needed(plan: Plan, precision: str) -> tuple[int, int]:
+    """For each row of the wave, and for each slot."""
+    size = STORAGE[precision].itemsize
+    row = sum(6 * padded(stage) * math.prod(stage.shape[1:]) for stage in plan.stages if stage.keeps_base)
+    windows = [largest_window(plan, number) * padded(stage) for number, stage in enumerate(plan.stages)]
+    journal = sum(values for values, stage in zip(windows, plan.stages, strict=True) if stage.keeps_base)
+    shared = sum(_buffer_sizes(plan.share_buffers(lambda _: True), windows).values())
+    tail = sum(16 * math.prod(plan.stages[number].shape) for number in plan.outputs)
+    return row, size * (journal + 2 * shared) + tail
+
+
+def measure_units(plan: Plan, images: Tensor) -> list[float]:
+    """From the largest Δ that full-size changes to these images make in each stage."""
+    generator = torch.Generator().manual_seed(0)
+    reference = ReferenceExecutor(plan)
+    reference.rebuild(images)
+    peaks = torch.zeros(len(plan.stages), device=images.device)
+    for _ in range(8):
+        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(images.device)
+        reference.propagate(index, torch.ones(index.shape, device=images.device))
+        peaks = peaks.maximum(torch.stack([delta.abs().max() for delta in reference.journal.values()]))
+    units: list[float] = []
+    for stage, peak in zip(plan.stages, peaks.tolist(), strict=True):
+        reached = 0 < peak < math.inf
+        inherited = max((units[source] for source in stage.inputs), default=1.0)
+        units.append(2.0 ** round(math.log2(peak / _TYPICAL_PEAK)) if reached else inherited)
+    return units
+
+
+def allocate(
+    plan: Plan, precision: str, units: list[float], rows: int, slots: int, device: torch.device
+) -> tuple[Layout, list[Buffers]]:
+    stages, dtype = plan.stages, STORAGE[precision]
+    layout, geometries = _make_layout(plan, slots, device)
+    sizes = [slots * largest_window(plan, number) * padded(stage) for number, stage in enumerate(stages)]
+
+    def shared(needed: set[int], kind: torch.dtype, divisor: int = 1) -> list[Tensor | None]:
+        numbers = plan.share_buffers(needed.__contains__)
+        pool = {n: torch.zeros(size // divisor, dtype=kind, device=device) for n, size in _buffer_sizes(numbers, sizes).items()}
+        return [pool.get(number) for number in numbers]
+
+    # fp8 pays only in wide blocks, which a concatenation's pieces do not fill.
+    convolved = {stage.sources[0] for stage in stages if stage.kind is Kind.CONVOLUTION}
+    wide = {n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])}
+    coarse = wide if precision == "fp8" else set()
+    fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
+    deltas = shared({number for number in fine if not stages[number].watched}, dtype)
+    coarse_deltas, coarse_units = shared(coarse, torch.float8_e4m3fn), shared(coarse, torch.float32, 64)
+    buffers = []
+    for number, (stage, geometry) in enumerate(zip(stages, geometries, strict=True)):
+        journal = base = gate = None
+        if stage.keeps_base:
+            journal = torch.zeros(sizes[number], dtype=dtype, device=device)
+            base = torch.zeros((rows, *stage.shape[1:], padded(stage)), dtype=torch.float32, device=device)
+            if dtype is torch.float16 and stage.activation and stage.activation.name == "relu":
+                gate = torch.zeros_like(base, dtype=dtype)
+        places = (layout.boxes[geometry], layout.owners[int(layout.starts[geometry]) :], layout.totals[geometry])
+        unit = torch.tensor([units[number]], dtype=torch.float32, device=device)
+        stores = (journal if stage.watched else deltas[number], journal, base, gate, coarse_deltas[number], coarse_units[number])
+        buffers.append(Buffers(*places, unit, *stores, padded(stage), *stage.shape[1:]))
+    return layout, buffers
+
+
+def _is_concatenation(stage: Stage) -> bool:
+    return stage.kind is Kind.COPY and len(stage.sources) > 1
+
+
+def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:
+    return {n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n) for n in set(numbers) - {-1}}
+
+
+def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
+    side = max(plan.stages[0].shape[1:])
+    tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
+    reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
+    slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
+    starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples)])
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+
+    parts = (zeros(len(reach), slots, BOX_FIELDS), zeros(len(reach), 4), zeros(int(starts[-1])))
+    layout = Layout(torch.tensor(reach, device=device), *parts, torch.tensor(starts, device=device))
+    return layout, geometries.flatten().tolist()

@@ -1,0 +1,87 @@
+import csv
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from networks import small_classifier, small_cnn
+from PIL import Image
+from safetensors.torch import save_file
+
+import engine
+from engine import Result, SpoofError
+
+STORED = Path(__file__).parent / "stored"
+
+
+def assert_equal_results(first, second):
+    for field in dataclasses.fields(Result):
+        ours, theirs = getattr(first, field.name), getattr(second, field.name)
+        if field.name in ("labels", "config"):
+            assert ours == theirs
+        else:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"levels": None, "init": "random"}, {"levels": 7, "init": "white"}])
+def test_saving_loses_nothing(options, tmp_path):
+    result = engine.spoof(small_classifier(), 40, **options)
+    result.save(tmp_path / "new" / "run")
+    loaded = Result.load(tmp_path / "new" / "run")
+    assert_equal_results(loaded, result)
+    assert torch.equal(loaded.images_at(17), result.images_at(17))
+    assert loaded.summary() == result.summary()
+
+
+@pytest.mark.parametrize("shape", [(1, 9, 7), (2, 9, 7), (3, 9, 7)])
+def test_a_saved_png_gives_the_reported_confidence(shape, tmp_path):
+    classifier = small_classifier(shape)
+    result = engine.spoof(classifier, 60, init="random")
+    result.save(tmp_path)
+    pixels = torch.tensor(np.array([Image.open(path) for path in sorted((tmp_path / "images").iterdir())]))
+    images = (pixels.permute(0, 3, 1, 2) if shape[0] == 3 else torch.stack(pixels.chunk(shape[0], 2), 1)) / 255
+    assert torch.equal(images, result.images)
+    with (tmp_path / "results.csv").open() as file:
+        reported = [float(row["confidence"]) for row in csv.DictReader(file)]
+    assert classifier(images).softmax(1).diagonal().tolist() == pytest.approx(reported, abs=1e-5)
+
+
+def test_class_names_stay_text(tmp_path):
+    labels = ["=SUM(A1)", "../../escape", "a,b\n\x1b[2J", "猫", "", "x" * 500]
+    result = engine.spoof(engine.Classifier(small_cnn(), (3, 12, 10), labels=labels), 2)
+    result.save(tmp_path / "run")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert len(list((tmp_path / "run" / "images").iterdir())) == 6
+    with (tmp_path / "run" / "results.csv").open(newline="", encoding="utf-8") as file:
+        assert [row["name"] for row in csv.DictReader(file)] == ["'=SUM(A1)", *labels[1:]]
+    assert "\x1b" not in result.summary()
+    assert Result.load(tmp_path / "run").labels == labels
+
+
+def test_a_folder_is_overwritten_only_when_asked_and_keeps_other_files(tmp_path):
+    classifier = small_classifier()
+    engine.spoof(classifier, 2, targets=[0] * 101).save(tmp_path)
+    assert (tmp_path / "gallery-2.png").exists()
+    (tmp_path / "images" / "mine.png").write_text("mine")
+    second = engine.spoof(classifier, 2, targets=[3])
+    with pytest.raises(SpoofError, match="exists"):
+        second.save(tmp_path)
+    assert len(Result.load(tmp_path)) == 101
+    second.save(tmp_path, overwrite=True)
+    assert sorted(path.name for path in tmp_path.rglob("*.png")) == ["0000_class3.png", "gallery.png", "mine.png"]
+
+
+def test_damaged_and_newer_files_are_refused(tmp_path):
+    engine.spoof(small_classifier(), 2).save(tmp_path)
+    path = tmp_path / "result.safetensors"
+    whole = path.read_bytes()
+    for data, message in ((whole[:-9], "damaged"), (whole[:-1] + b"\x07", "checksum")):
+        path.write_bytes(data)
+        with pytest.raises(SpoofError, match=message):
+            Result.load(tmp_path)
+    save_file({}, path, {"kind": "result", "format": "2"})
+    with pytest.raises(SpoofError, match="upgrade"):
+        Result.load(tmp_path)
+    with pytest.raises(SpoofError, match="no saved result"):
+        Result.load(tmp_path / "absent")
