@@ -20,7 +20,13 @@ setup(
             depends=files("bindings/*.h", "csrc/**/*.h"),
             include_dirs=["csrc"],
             cxx_std=17,
-            extra_compile_args=[os.environ.get("SPOOF_OPTIMISATION", "-O3"), "-Wall", "-Wextra", "-pthread", "-ffp-contract=fast"],
+            extra_compile_args=[
+                os.environ.get("SPOOF_OPTIMISATION", "-O3"),
+                "-Wall",
+                "-Wextra",
+                "-pthread",
+                "-ffp-contract=fast",
+            ],
             extra_link_args=["-pthread"],
         )
     ]

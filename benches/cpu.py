@@ -7,7 +7,13 @@ from pathlib import Path
 from engine.studies.bench import Setup, bench, format_report
 
 # AlexNet's trained weights are not on the Hugging Face hub.
-MODELS = ("timm/resnet50.tv_in1k", "timm/resnet18.tv_in1k", "alexnet:random", "timm/vgg16.tv_in1k", "timm/densenet121.tv_in1k")
+MODELS = (
+    "timm/resnet50.tv_in1k",
+    "timm/resnet18.tv_in1k",
+    "alexnet:random",
+    "timm/vgg16.tv_in1k",
+    "timm/densenet121.tv_in1k",
+)
 ROWS = ("loop", "bare-compile", "bare-onnx", "delta")
 
 

@@ -48,12 +48,16 @@ def measure_lost_gain(
     return lost_gain(torch.cat(gains), torch.cat(true_gains))
 
 
-def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int) -> Iterator[float]:
+def slice_drifts(
+    classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int
+) -> Iterator[float]:
     """At the end of each slice of one climb, the gap between its tracked log-odds and the plain model's."""
     job = Job(classifier, device, 1, steps)
     evaluator = choose(job, *route).evaluator
     streams = make_streams(classifier.input_shape, torch.tensor(TARGETS[:1]), seed=0, levels=256)
-    ledger = Ledger(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
+    ledger = Ledger(
+        streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device
+    )
     while wave := ledger.next_wave(steps, 1):
         for _ in climb(wave, evaluator):
             pass
@@ -71,7 +75,11 @@ def main() -> None:
     parser.add_argument("--proposals", type=int, default=2048, help="half early in a climb, half late")
     parser.add_argument("--steps", type=int, help="where late is (1,500), or the drift's climb (50,000)")
     given = parser.parse_args()
-    classifier, device, route = Classifier(given.model), resolve_device(given.device), (given.backend, given.precision)
+    classifier, device, route = (
+        Classifier(given.model),
+        resolve_device(given.device),
+        (given.backend, given.precision),
+    )
     with isolated(), arithmetic(device):
         if given.measure == "drift":
             drifts = list(slice_drifts(classifier, device, route, given.steps or 50_000))

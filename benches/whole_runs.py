@@ -31,7 +31,12 @@ def time_command(model: str, steps: int, backend: str, limit: float | None) -> t
         options = ["-T", str(steps), "--targets", "0-7", "--backend", backend, "--out", folder]
         began = time.perf_counter()
         try:
-            subprocess.run([sys.executable, "-m", "engine", "run", model, *options], capture_output=True, check=True, timeout=limit)
+            subprocess.run(
+                [sys.executable, "-m", "engine", "run", model, *options],
+                capture_output=True,
+                check=True,
+                timeout=limit,
+            )
         except subprocess.TimeoutExpired:
             return None
         return time.perf_counter() - began, Result.load(folder).config["backend"]

@@ -50,7 +50,13 @@ def inner_block(channels: int, dtype: torch.dtype) -> int:
 
 
 def pack_filter(
-    weight: Tensor, scale: Tensor, groups: int, geometry: tuple[int, ...], source: Buffers, out: Buffers, dtype: torch.dtype
+    weight: Tensor,
+    scale: Tensor,
+    groups: int,
+    geometry: tuple[int, ...],
+    source: Buffers,
+    out: Buffers,
+    dtype: torch.dtype,
 ) -> Filter:
     """`geometry` is the stride, padding and dilation, each for y and x."""
     outputs, inputs, kernel_height, kernel_width = weight.shape
@@ -67,7 +73,9 @@ def pack_filter(
         offsets = begins - first.repeat_interleave(block)[:outputs]
         places = (offsets[:, None, None] + torch.arange(inputs, device=weight.device)).expand_as(scaled)
         scaled = scaled.new_zeros(outputs, scaled.shape[1], span).scatter_(2, places, scaled)
-    weights = F.pad(scaled, (0, span - scaled.shape[2], 0, 0, 0, out.channels - outputs)).to(dtype).contiguous()
+    weights = (
+        F.pad(scaled, (0, span - scaled.shape[2], 0, 0, 0, out.channels - outputs)).to(dtype).contiguous()
+    )
     scale = F.pad(scale * largest, (0, out.channels - outputs))
     return Filter(weights, scale, first.int(), span, kernel_height * kernel_width, kernel_width, *geometry)
 
@@ -109,7 +117,10 @@ def _convolve(
     # One flat loop, whose addresses need no loads, so that the compiler can pipeline all of it.
     for step in range(kernel.taps * steps):
         tap, part = step // steps, first_input + step % steps
-        down, across = tap // kernel.kernel_width * kernel.dilation_y, tap % kernel.kernel_width * kernel.dilation_x
+        down, across = (
+            tap // kernel.kernel_width * kernel.dilation_y,
+            tap % kernel.kernel_width * kernel.dilation_x,
+        )
         position, inside = find(box, y + down, x + across)
         offsets = delta_offsets(source, position, part * BLOCK_K + inner)
         right = tl.load(weights + step * BLOCK_K)

@@ -55,12 +55,16 @@ def delta_offsets(stage: tl.tensor, position: tl.tensor, channel: tl.tensor) -> 
 
 
 @jit()
-def base_offsets(stage: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor) -> tl.tensor:
+def base_offsets(
+    stage: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor
+) -> tl.tensor:
     return delta_offsets(stage, (row.to(tl.int64) * stage.height + y) * stage.width + x, channel)
 
 
 @jit()
-def load_delta(stage: tl.tensor, box: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_delta(
+    stage: tl.tensor, box: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     """True values in fp32; zero outside the window."""
     position, inside = find(box, y, x)
     stored = tl.load(stage.delta + delta_offsets(stage, position, channel), inside[:, None] & mask, other=0.0)
@@ -92,7 +96,9 @@ def finish(
         if out.gate is not None:
             change = difference(tl.load(out.gate + base, wanted).to(tl.float32), change, ACTIVATION, A, B)
         else:
-            change = difference(tl.load(out.base + base, wanted), change * unit, ACTIVATION, A, B) * (1 / unit)
+            change = difference(tl.load(out.base + base, wanted), change * unit, ACTIVATION, A, B) * (
+                1 / unit
+            )
     if out.delta is not None:
         tl.store(out.delta + own, saturate(change, out.delta), mask)
     if out.coarse is not None:

@@ -46,9 +46,15 @@ def launch_climb_kernels():
 
 
 def launch_delta_kernels(name, precision):
-    classifier = engine.Classifier(NETWORKS[name](), SHAPE) if name in NETWORKS else engine.Classifier(f"{name}:random")
+    classifier = (
+        engine.Classifier(NETWORKS[name](), SHAPE)
+        if name in NETWORKS
+        else engine.Classifier(f"{name}:random")
+    )
     job = Job(classifier, torch.device("cpu"), 2, 1)
-    executor = GpuExecutor(make_plan(job.program, classifier.mean, classifier.std), precision, 2, 2, job.blank(1))
+    executor = GpuExecutor(
+        make_plan(job.program, classifier.mean, classifier.std), precision, 2, 2, job.blank(1)
+    )
     executor.rebuild(job.blank(2))
     executor.propagate(torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2))
     executor.commit(torch.zeros(2, dtype=torch.int64))
@@ -58,12 +64,20 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     ptx = kernel.asm["ptx"]
     found = {"mma": "mma.sync" in ptx, "wgmma": "wgmma.mma_async" in ptx, "fp8": "e4m3.e4m3" in ptx}
     found["pipelined"] = bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx))
-    return {"name": kernel.name, "registers": registers, "spilled": stack, "shared": kernel.metadata.shared, **found}
+    return {
+        "name": kernel.name,
+        "registers": registers,
+        "spilled": stack,
+        "shared": kernel.metadata.shared,
+        **found,
+    }
 
 
 @torch.no_grad()

@@ -31,7 +31,11 @@ def lively(model):
         if isinstance(part, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(part.weight)
         if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
-            for tensor, low, high in ((part.running_mean, -0.3, 0.3), (part.running_var, 0.5, 2), (part.weight, -1.5, 1.5)):
+            for tensor, low, high in (
+                (part.running_mean, -0.3, 0.3),
+                (part.running_var, 0.5, 2),
+                (part.weight, -1.5, 1.5),
+            ):
                 nn.init.uniform_(tensor, low, high)
     return model.eval()
 
@@ -102,7 +106,9 @@ def random_network(seed):
     def convolution(c):
         groups = pick.choice([1, 1, *(g for g in (2, 3, 4, c) if c % g == 0)])
         outputs = groups * pick.choice([1, 2] if groups > 4 else [1, 5, 16, 24, 48, 70, 144])
-        return nn.Conv2d(c, outputs, pair(1, 4), pair(1, 3), pair(0, 2), pair(1, 2), groups, pick.random() < 0.5)
+        return nn.Conv2d(
+            c, outputs, pair(1, 4), pair(1, 3), pair(0, 2), pair(1, 2), groups, pick.random() < 0.5
+        )
 
     def same(c, outputs):
         return nn.Conv2d(c, outputs, pair(1, 4), padding="same", dilation=pair(1, 2))

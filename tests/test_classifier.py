@@ -22,7 +22,9 @@ IMAGES = torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(1))
 
 def assert_climbs_truly(classifier, probabilities, **options):
     result = engine.spoof(classifier, 30, targets=[0, 1], device="cpu", **options)
-    torch.testing.assert_close(result.confidence, probabilities(result.images)[[0, 1], [0, 1]], atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        result.confidence, probabilities(result.images)[[0, 1], [0, 1]], atol=1e-5, rtol=1e-3
+    )
     assert (result.history.confidence[:, -1] > result.history.confidence[:, 0]).all()
     return result
 
@@ -117,7 +119,11 @@ def test_a_leading_background_class_shifts_the_names():
 def test_targets_by_name():
     labels = imagenet_labels()
     assert resolve_targets([84, "Manhole_Cover", "Tinca tinca"], labels).tolist() == [84, 640, 0]
-    assert resolve_targets("peacock", labels).tolist() == resolve_targets(torch.tensor(84), labels).tolist() == [84]
+    assert (
+        resolve_targets("peacock", labels).tolist()
+        == resolve_targets(torch.tensor(84), labels).tolist()
+        == [84]
+    )
     with pytest.raises(SpoofError, match=r"134 \(crane\); 517 \(crane\)"):
         resolve_targets(["crane"], labels)
     with pytest.raises(SpoofError, match=r"did you mean .*84 \(peacock\)"):
@@ -126,13 +132,19 @@ def test_targets_by_name():
 
 def test_the_class_names_are_in_torchvisions_order():
     theirs = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
-    assert sum(ours.split(",")[0] == name for ours, name in zip(imagenet_labels(), theirs, strict=True)) >= 995
+    assert (
+        sum(ours.split(",")[0] == name for ours, name in zip(imagenet_labels(), theirs, strict=True)) >= 995
+    )
 
 
 def test_a_bare_torchvision_model_gets_imagenets_preprocessing_only_with_its_own_head(caplog):
     with caplog.at_level(logging.WARNING):
         classifier = Classifier(torchvision.models.squeezenet1_1())
-    assert (classifier.mean, classifier.std, classifier.input_shape) == (IMAGENET_MEAN, IMAGENET_STD, (3, 224, 224))
+    assert (classifier.mean, classifier.std, classifier.input_shape) == (
+        IMAGENET_MEAN,
+        IMAGENET_STD,
+        (3, 224, 224),
+    )
     assert len(caplog.records) == 1
     tuned = torchvision.models.squeezenet1_1(num_classes=7)
     with pytest.raises(SpoofError, match='normalize="imagenet"'):
@@ -144,7 +156,9 @@ def test_a_bare_torchvision_model_gets_imagenets_preprocessing_only_with_its_own
     "save",
     [
         lambda state, path: torch.save(state, path),
-        lambda state, path: torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, path),
+        lambda state, path: torch.save(
+            {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, path
+        ),
         lambda state, path: save_file(state, path.with_suffix(".safetensors")),
     ],
 )
@@ -163,7 +177,11 @@ def test_a_checkpoint_must_be_complete_and_hold_no_objects(tmp_path):
     torch.save({"state_dict": state, "args": argparse.Namespace()}, tmp_path / "objects.pt")
     del state["head.bias"]
     torch.save(state, tmp_path / "partial.pt")
-    for name, message in (("objects.pt", "pickled objects"), ("partial.pt", "head.bias"), ("none.pt", "not exist")):
+    for name, message in (
+        ("objects.pt", "pickled objects"),
+        ("partial.pt", "head.bias"),
+        ("none.pt", "not exist"),
+    ):
         with pytest.raises(SpoofError, match=message):
             Classifier("lenet", weights=tmp_path / name)
 
@@ -189,12 +207,17 @@ def test_saved_transformers_and_timm_folders_bring_their_preprocessing(tmp_path)
     processor.save_pretrained(tmp_path / "vit")
     classifier = Classifier(tmp_path / "vit")
     assert (classifier.labels, classifier.mean) == (["cat", "dog", "fox"], (0.1, 0.2, 0.3))
-    assert_climbs_truly(classifier, lambda x: model(**processor(x, do_rescale=False, return_tensors="pt")).logits.softmax(1))
+    assert_climbs_truly(
+        classifier, lambda x: model(**processor(x, do_rescale=False, return_tensors="pt")).logits.softmax(1)
+    )
 
     tiny = timm.create_model("test_resnet", num_classes=3).eval()
     timm.models.save_for_hf(tiny, tmp_path, safe_serialization=True)
     classifier = Classifier(tmp_path)
-    assert (classifier.input_shape, classifier.std) == (tiny.pretrained_cfg["input_size"], tiny.pretrained_cfg["std"])
+    assert (classifier.input_shape, classifier.std) == (
+        tiny.pretrained_cfg["input_size"],
+        tiny.pretrained_cfg["std"],
+    )
     assert classifier.describe()["weights_sha256"] == Classifier(tiny).describe()["weights_sha256"]
 
 
@@ -202,7 +225,11 @@ def test_saved_transformers_and_timm_folders_bring_their_preprocessing(tmp_path)
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "microsoft/resnet-50"])
 def test_hub_models_bring_their_preprocessing_and_names(pretrained, name):
     classifier = pretrained(name)
-    assert (classifier.input_shape, classifier.mean, classifier.std) == ((3, 224, 224), IMAGENET_MEAN, IMAGENET_STD)
+    assert (classifier.input_shape, classifier.mean, classifier.std) == (
+        (3, 224, 224),
+        IMAGENET_MEAN,
+        IMAGENET_STD,
+    )
     assert resolve_targets("peacock", classifier.labels) == 84
 
 
@@ -219,7 +246,10 @@ def test_a_missing_extra_is_named(monkeypatch):
         (lambda: Classifier(nn.Conv2d(3, 4, 1), SHAPE), "not class scores"),
         (lambda: Classifier(lambda x: x.flatten(1).argmax(1), SHAPE), "not class scores"),
         (lambda: Classifier(lambda x: torch.eye(3)[[0] * len(x)], SHAPE), "one-hot"),
-        (lambda: Classifier(lambda x: x.flatten(1) + torch.randn(len(x), 1), SHAPE), "random even in eval mode"),
+        (
+            lambda: Classifier(lambda x: x.flatten(1) + torch.randn(len(x), 1), SHAPE),
+            "random even in eval mode",
+        ),
         (lambda: Classifier(lambda x: (x - x.mean(0)).flatten(1), SHAPE), "others in its batch"),
         (lambda: Classifier(small_cnn(), SHAPE, mean=0.5), "together"),
         (lambda: Classifier(small_cnn(), SHAPE, mean=[0, 0], std=[1, 1]), "3 input channels"),

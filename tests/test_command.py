@@ -95,7 +95,23 @@ def test_help_imports_nothing_heavy():
 
 
 def test_bench_writes_its_figures(capsys, tmp_path):
-    assert main(["bench", "lenet", "--rows", "loop,delta", "--seconds", "0.2", "--after", "50", "--json", "b.json"]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                "lenet",
+                "--rows",
+                "loop,delta",
+                "--seconds",
+                "0.2",
+                "--after",
+                "50",
+                "--json",
+                "b.json",
+            ]
+        )
+        == 0
+    )
     loop, delta = json.loads((tmp_path / "b.json").read_text())["rows"]
     assert all(figure > 0 for figure in (loop["early"]["rate"], delta["late"]["rate"], delta["peak_bytes"]))
     assert f"{delta['late']['rate']:,.1f}" in capsys.readouterr().out

@@ -72,7 +72,9 @@ def test_whole_climbs_match_the_reference(name, triton_device, monkeypatch):
     monkeypatch.setattr("engine.attacks.ledger.SLICE", 6)
     classifier = engine.Classifier(NETWORKS[name](), SHAPE, 0.5, 0.25, outputs="logits")
     options = {"targets": [0, 3, 4], "init": "random"}
-    result = engine.spoof(classifier, 10, backend="delta", precision="fp16", speculation=4, device=triton_device, **options)
+    result = engine.spoof(
+        classifier, 10, backend="delta", precision="fp16", speculation=4, device=triton_device, **options
+    )
     assert result.accepted.sum() > 3
     assert "Triton" in result.config["backend_reason"]
     assert_same_climbs(result, reference_run(classifier, 10, **options), classifier, tie=1e-4)
@@ -94,7 +96,9 @@ def test_a_few_steps_of_a_real_resnet(pretrained, triton_device):
 
 def test_auto_checks_and_times_the_delta_path_before_relying_on_it(triton_device, monkeypatch):
     checked, rates = [], {"DenseEvaluator": 100.0, "DeltaEvaluator": 900.0}
-    monkeypatch.setattr(choose, "check", lambda job, evaluator, *_, **__: checked.append(type(evaluator).__name__) or 0.0)
+    monkeypatch.setattr(
+        choose, "check", lambda job, evaluator, *_, **__: checked.append(type(evaluator).__name__) or 0.0
+    )
     monkeypatch.setattr(choose, "measure_rate", lambda job, evaluator: rates[type(evaluator).__name__])
     job, _ = planned(NETWORKS["residual"](), SHAPE, triton_device)
     job.steps = 100_000
@@ -111,7 +115,9 @@ def test_auto_checks_and_times_the_delta_path_before_relying_on_it(triton_device
 
 class NoConversions(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        assert getattr(function, "__name__", "") not in ("numpy", "tolist", "cpu", "item", "__array__"), function
+        assert getattr(function, "__name__", "") not in ("numpy", "tolist", "cpu", "item", "__array__"), (
+            function
+        )
         return function(*arguments, **keywords or {})
 
 
@@ -119,13 +125,17 @@ class NoValueReads(TorchDispatchMode):
     """Refuses each operation whose result or shape the host could know only by waiting for the device."""
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        by_position = operation is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in arguments[1])
+        by_position = operation is torch.ops.aten.index.Tensor and all(
+            i is None or i.dtype != torch.bool for i in arguments[1]
+        )
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
         assert by_position or not waits, operation
         return operation(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize(("name", "backend"), [("residual", "delta"), ("tail", "delta"), ("residual", "eager")])
+@pytest.mark.parametrize(
+    ("name", "backend"), [("residual", "delta"), ("tail", "delta"), ("residual", "eager")]
+)
 @torch.no_grad()
 def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch):
     job, _ = planned(NETWORKS[name](), SHAPE, triton_device)
@@ -136,7 +146,9 @@ def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch)
     step(wave, evaluator, 3)
     launches = []
     # The interpreter itself reads tensors, as a device would, so launches are only counted here.
-    monkeypatch.setattr(type(engine.kernels.draw._draw), "run", lambda kernel, *_, **__: launches.append(kernel))
+    monkeypatch.setattr(
+        type(engine.kernels.draw._draw), "run", lambda kernel, *_, **__: launches.append(kernel)
+    )
     monkeypatch.setattr(torch, "empty", torch.zeros)
     monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
     with NoConversions(), NoValueReads():

@@ -17,7 +17,11 @@ from engine.kernels.swap import swap_, swap_reference_
 KNOWN = [
     ((0, 0, 0, 0), (0, 0), (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
     ((0xFFFFFFFF,) * 4, (0xFFFFFFFF,) * 2, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
-    ((0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344), (0xA4093822, 0x299F31D0), (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)),
+    (
+        (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344),
+        (0xA4093822, 0x299F31D0),
+        (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
+    ),
 ]
 
 
@@ -50,7 +54,10 @@ def test_proposals_are_uniform_and_a_repeated_target_has_its_own_stream():
     for counts in (index.bincount(), (value * 63).round().long().bincount()):
         assert len(counts) == 64
         assert ((counts - 1000) ** 2 / 1000).sum() < 110  # χ² with 63 degrees of freedom, p = 0.0002
-    assert propose((3, 99, 99), [5, 8, 5], 0, 4)[0][[1, 0, 2]].tolist() == propose((3, 99, 99), [8, 5, 5], 0, 4)[0].tolist()
+    assert (
+        propose((3, 99, 99), [5, 8, 5], 0, 4)[0][[1, 0, 2]].tolist()
+        == propose((3, 99, 99), [8, 5, 5], 0, 4)[0].tolist()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.uint8])
@@ -59,14 +66,20 @@ def test_swap_matches_its_reference(device, dtype, layout):
     images = (200 * torch.rand(138, 3, 5, 7)).to(dtype, memory_format=layout)
     index, value = torch.randint(-9, 105, (69,)), (200 * torch.rand(69)).to(dtype)
     ours = images.to(device, copy=True)
-    assert torch.equal(swap_(ours, index.to(device), value.to(device)).cpu(), swap_reference_(images, index, value))
+    assert torch.equal(
+        swap_(ours, index.to(device), value.to(device)).cpu(), swap_reference_(images, index, value)
+    )
     assert torch.equal(ours.cpu(), images)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_select_matches_its_reference(device, dtype):
     images, index = torch.randint(3, (131, 2, 5, 9))[..., ::2].float(), torch.randint(-1, 50, (131,))
-    old, score, best = torch.randint(3, (131,)).float(), torch.randint(3, (131,)).to(dtype), torch.ones(131, dtype=dtype)
+    old, score, best = (
+        torch.randint(3, (131,)).float(),
+        torch.randint(3, (131,)).to(dtype),
+        torch.ones(131, dtype=dtype),
+    )
     score[::7] = math.nan
     ours = [tensor.to(device, copy=True) for tensor in (images, index, old, score, best)]
     accepted = select_reference_(images, index, old, score, best)
@@ -81,7 +94,14 @@ def test_select_matches_its_reference(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_odds_match_their_reference(device, classes, dtype):
     logits, targets = (8 * torch.randn(12, classes)).to(dtype), torch.tensor([0, 1, classes - 1])
-    logits[0, 0], logits[1], logits[2, 0], logits[3, 1:], logits[4, 1], logits[6] = 900, 3, math.nan, -math.inf, -math.inf, 1
+    logits[0, 0], logits[1], logits[2, 0], logits[3, 1:], logits[4, 1], logits[6] = (
+        900,
+        3,
+        math.nan,
+        -math.inf,
+        -math.inf,
+        1,
+    )
     odds, top = target_odds(logits.to(device), targets.to(device))
     expected, expected_top = odds_reference(logits, targets)
     torch.testing.assert_close(odds.cpu(), expected, rtol=1e-12, atol=1e-12, equal_nan=True)
@@ -101,7 +121,14 @@ def test_advance_matches_its_reference(device, depth, stop):
     step = first + torch.randint(4, (rows,))
     end = step + torch.randint(depth + 2, (rows,))
     traces = torch.zeros(rows, 16), torch.zeros(rows, 16, dtype=torch.int8)
-    climbs = Climbs(torch.randint(2, (rows, 2, 3, 3)).float(), step, end, torch.randn(rows).double(), torch.zeros(rows), *traces)
+    climbs = Climbs(
+        torch.randint(2, (rows, 2, 3, 3)).float(),
+        step,
+        end,
+        torch.randn(rows).double(),
+        torch.zeros(rows),
+        *traces,
+    )
     index, value = draw_reference(make_streams((2, 3, 3), torch.arange(rows), 0, 2), step, end, depth)
     score, odds = torch.randn(2, depth * rows).double()
     score[::5] = math.nan
@@ -142,8 +169,14 @@ def test_cupy_arrays_change_in_place_on_the_callers_stream():
     ("call", "message"),
     [
         (lambda: mutate_(torch.zeros(2, 4, 4), torch.zeros(2).long(), torch.zeros(2)), "N×C×H×W"),
-        (lambda: mutate_(torch.zeros(2, 1, 4, 4), torch.zeros(3).long(), torch.zeros(2)), "index must have shape"),
-        (lambda: mutate_(torch.zeros(1, 4, 4).expand(2, 1, 4, 4), torch.zeros(2).long(), torch.zeros(2)), "clone"),
+        (
+            lambda: mutate_(torch.zeros(2, 1, 4, 4), torch.zeros(3).long(), torch.zeros(2)),
+            "index must have shape",
+        ),
+        (
+            lambda: mutate_(torch.zeros(1, 4, 4).expand(2, 1, 4, 4), torch.zeros(2).long(), torch.zeros(2)),
+            "clone",
+        ),
         (lambda: mutate_(torch.zeros(2, 1, 4, 4), torch.zeros(2), torch.zeros(2)), "integers"),
         (lambda: propose((4, 4), [0], 0, 0), "input_shape"),
         (lambda: propose((1, 4, 4), [0], -1, 0), "seed"),

@@ -40,7 +40,9 @@ def test_a_saved_png_gives_the_reported_confidence(shape, tmp_path):
     result = engine.spoof(classifier, 60, init="random")
     result.save(tmp_path)
     pixels = torch.tensor(np.array([Image.open(path) for path in sorted((tmp_path / "images").iterdir())]))
-    images = (pixels.permute(0, 3, 1, 2) if shape[0] == 3 else torch.stack(pixels.chunk(shape[0], 2), 1)) / 255
+    images = (
+        pixels.permute(0, 3, 1, 2) if shape[0] == 3 else torch.stack(pixels.chunk(shape[0], 2), 1)
+    ) / 255
     assert torch.equal(images, result.images)
     with (tmp_path / "results.csv").open() as file:
         reported = [float(row["confidence"]) for row in csv.DictReader(file)]
@@ -69,7 +71,11 @@ def test_a_folder_is_overwritten_only_when_asked_and_keeps_other_files(tmp_path)
         second.save(tmp_path)
     assert len(Result.load(tmp_path)) == 101
     second.save(tmp_path, overwrite=True)
-    assert sorted(path.name for path in tmp_path.rglob("*.png")) == ["0000_class3.png", "gallery.png", "mine.png"]
+    assert sorted(path.name for path in tmp_path.rglob("*.png")) == [
+        "0000_class3.png",
+        "gallery.png",
+        "mine.png",
+    ]
 
 
 def test_damaged_and_newer_files_are_refused(tmp_path):

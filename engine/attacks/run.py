@@ -97,9 +97,9 @@ class Run:
         earlier, asked = self._earlier, (self.options.backend, self.options.precision)
         kept = (earlier.get("budget"), earlier.get("device")) == (self._budget, self.device.type)
         choice = self.build(*(earlier["route"] if kept else asked))
-        route, reason = self.workers.share({}, [choice.route, earlier["reason"] if kept else choice.explain()])[
-            1
-        ]
+        route, reason = self.workers.share(
+            {}, [choice.route, earlier["reason"] if kept else choice.explain()]
+        )[1]
         self.route, self.reason = Route(*route), reason
         return choice if choice.route == self.route else self.build(*route)
 

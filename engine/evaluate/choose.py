@@ -49,7 +49,11 @@ class Choice:
     reason: str
 
     def explain(self) -> str:
-        return f"{self.evaluator.note}; {self.reason}" if isinstance(self.evaluator, DeltaEvaluator) else self.reason
+        return (
+            f"{self.evaluator.note}; {self.reason}"
+            if isinstance(self.evaluator, DeltaEvaluator)
+            else self.reason
+        )
 
 
 def check_request(job: Job, backend: str, precision: str) -> None:
@@ -65,8 +69,14 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         raise SpoofError("only the delta back end has fp8")
     if precision in ("tf32", "fp8") and not uses_triton(job.device):
         raise SpoofError(f"precision {precision} needs a CUDA device")
-    if precision == "fp8" and job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) < (8, 9):
-        raise SpoofError(f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks")
+    if (
+        precision == "fp8"
+        and job.device.type == "cuda"
+        and torch.cuda.get_device_capability(job.device) < (8, 9)
+    ):
+        raise SpoofError(
+            f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
+        )
     if backend == "reference" and precision not in ("auto", "fp32"):
         raise SpoofError(f"the reference back end runs in fp32, not {precision}")
     if isinstance(model, nn.Module):
@@ -101,7 +111,11 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
 def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = False) -> Evaluator:
     """Build and check a path. One `on_trial` must also show that its precision decides well."""
     try:
-        evaluator = _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
+        evaluator = (
+            _delta(job, route.precision, if_promising)
+            if route.backend == "delta"
+            else DenseEvaluator(job, *route)
+        )
         if route != ("eager", "fp32") and not job.classifier.opaque:
             lost = check(job, evaluator, route.precision, proposals=1024 if on_trial else 4)
             if on_trial and lost > _LOST_GAIN_LIMIT:
@@ -135,7 +149,11 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
         if saving < _PAYBACK * _setup_seconds(route, job):
             notes.append(f"{route} would not repay its set-up")
             continue
-        if route.backend == "compile" and best.route.backend == "delta" and _setup_seconds(route, job) > _PROBING_SHARE * queries / rates[best.route]:
+        if (
+            route.backend == "compile"
+            and best.route.backend == "delta"
+            and _setup_seconds(route, job) > _PROBING_SHARE * queries / rates[best.route]
+        ):
             notes.append(f"{route} would take too long to try")
             continue
         try:
@@ -157,7 +175,9 @@ def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
     if not uses_triton(job.device):
         return [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
     if tries_half:
-        return [Route(backend, "fp16") for backend in ("eager", "delta", "compile")] + [Route("compile", exact)]
+        return [Route(backend, "fp16") for backend in ("eager", "delta", "compile")] + [
+            Route("compile", exact)
+        ]
     return [Route("delta", exact)] * (exact in STORAGE) + [Route("compile", exact)]
 
 

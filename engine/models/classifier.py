@@ -139,10 +139,10 @@ class Classifier:
 
     def _probe(self, outputs: str, classes: int | None) -> int:
         """Run a few images twice, to learn how to read the model and whether it can be climbed."""
-        noise = torch.rand((2, *self.input_shape), generator=torch.Generator().manual_seed(0), device=CPU)
+        noise = torch.rand((1, *self.input_shape), generator=torch.Generator().manual_seed(0), device=CPU)
         device = self.home or CPU
         images = self.normalise(
-            torch.cat([0 * noise[:1], noise.mul(255).round() / 255]).to(device, torch.float32)
+            torch.cat([0 * noise, noise.mul(255).round() / 255]).to(device, torch.float32)
         )
         self.probe_queries = 2 * len(images)
         model = (

@@ -47,11 +47,14 @@ def converted(
     def wanted(tensor: Tensor) -> torch.dtype:
         return dtype if tensor.is_floating_point() else tensor.dtype
 
-    if not private and all(t.device == device and t.dtype == wanted(t) for t in tensors_of(module)):
+    def fits(tensor: Tensor) -> bool:  # export cannot trace tensors made in inference mode
+        return tensor.device == device and tensor.dtype == wanted(tensor) and not tensor.is_inference()
+
+    if not private and all(map(fits, tensors_of(module))):
         return module
     replacements: dict[int, Any] = {}
     for tensor in tensors_of(module):
-        moved = tensor.detach().to(device, wanted(tensor))
+        moved = tensor.detach().to(device, wanted(tensor), copy=tensor.is_inference())
         replacements[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
     try:
         return copy.deepcopy(module, replacements).to(device, dtype).eval()

@@ -76,6 +76,8 @@ class CpuExecutor:
     def _read(self, count: int, base: bool, delta: bool) -> list[Tensor]:
         outputs = []
         for number in self._plan.outputs:
-            outputs.append(torch.empty((count, *self._plan.stages[number].shape), dtype=torch.float32, device=CPU))
+            outputs.append(
+                torch.empty((count, *self._plan.stages[number].shape), dtype=torch.float32, device=CPU)
+            )
             self.native.read(number, base, delta, outputs[-1].numpy())
         return outputs

@@ -59,7 +59,9 @@ class DeltaEvaluator:
         row_bytes, slot_bytes = bytes_needed(self.plan, precision)
         room, slots = _gpu_budget(job.device), job.batch_size or _GPU_SLOTS
         fewest = job.speculation or 1
-        self.wave_size = rows = even_wave_size(job.rows, min(slots // fewest, room // (row_bytes + fewest * slot_bytes)))
+        self.wave_size = rows = even_wave_size(
+            job.rows, min(slots // fewest, room // (row_bytes + fewest * slot_bytes))
+        )
         # Launching a pass costs what the card could do in about half a millisecond.
         overhead = 5e10 / max(self.plan.multiply_adds(windowed=True), 1)
         deepest = min(slots // rows, (room - rows * row_bytes) // (rows * slot_bytes), MAX_DEPTH)
@@ -77,7 +79,9 @@ class DeltaEvaluator:
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         rows = int(climbing.count_nonzero())
-        return self._fixed_depth or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
+        return self._fixed_depth or best_depth(
+            rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH)
+        )
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
@@ -118,7 +122,11 @@ def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
     sparse = sum(
         plan.stage_multiply_adds(number, windowed=True)
         for number, stage in enumerate(stages)
-        if stage.weight is not None and (before := stages[stage.sources[0]].activation) and before.name in ("relu", "clamp")
+        if stage.weight is not None
+        and (before := stages[stage.sources[0]].activation)
+        and before.name in ("relu", "clamp")
     )
-    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros) + 40 * _values_in_flight(plan)
+    ours = 1.4 * (
+        plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros
+    ) + 40 * _values_in_flight(plan)
     return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours

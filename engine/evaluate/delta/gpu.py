@@ -23,7 +23,9 @@ class GpuExecutor:
     def __init__(self, plan: Plan, precision: str, rows: int, slots: int, samples: Tensor) -> None:
         """`samples` are images on the device, to measure how large differences get."""
         self.plan, self.precision, self.device = plan, precision, samples.device
-        self._layout, self.buffers = allocate(plan, precision, measure_units(plan, samples), rows, slots, self.device)
+        self._layout, self.buffers = allocate(
+            plan, precision, measure_units(plan, samples), rows, slots, self.device
+        )
         self._windows = [largest_window(plan, number) for number in range(len(plan.stages))]
         self._work = [self._prepare(number, stage) for number, stage in enumerate(plan.stages)]
         self.tilings: dict[int, Tiling] = {
@@ -38,7 +40,10 @@ class GpuExecutor:
             for first in range(0, len(images), _REBUILD_BATCH):
                 part = images[first : first + _REBUILD_BATCH].contiguous(memory_format=torch.channels_last)
                 for number, value in bases_of(self.plan, part):
-                    stage, own = self.buffers[number], (slice(first, first + len(part)), ..., slice(value.shape[1]))
+                    stage, own = (
+                        self.buffers[number],
+                        (slice(first, first + len(part)), ..., slice(value.shape[1])),
+                    )
                     assert stage.base is not None
                     stage.base[own] = value = value.permute(0, 2, 3, 1)
                     if stage.gate is not None:
@@ -82,13 +87,20 @@ class GpuExecutor:
             assert stage.weight is not None
             dtype = STORAGE[self.precision] if sources[0].coarse is None else torch.float8_e4m3fn
             geometry = (*stage.stride, *stage.padding, *stage.dilation)
-            return pack_filter(stage.weight.to(self.device), scale, stage.groups, geometry, sources[0], out, dtype)
+            return pack_filter(
+                stage.weight.to(self.device), scale, stage.groups, geometry, sources[0], out, dtype
+            )
         scale = F.pad(scale, (0, out.channels - len(scale)))
         if stage.kind is Kind.COPY:
             # The last piece runs on through the padding, which a shared buffer may have left dirty.
-            starts = list(itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0))
+            starts = list(
+                itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0)
+            )
             counts = [end - start for start, end in itertools.pairwise([*starts, out.channels])]
-            return [Operation("copy", scale, s, None, *piece) for s, *piece in zip(sources, starts, counts, strict=True)]
+            return [
+                Operation("copy", scale, s, None, *piece)
+                for s, *piece in zip(sources, starts, counts, strict=True)
+            ]
         if stage.kind in (Kind.INPUT, Kind.PRODUCT):
             return [Operation(stage.kind.name.lower(), scale, *sources)]  # type: ignore[arg-type]
         kind = "maximum" if stage.kind is Kind.MAXIMUM else "sum"
@@ -101,13 +113,26 @@ class GpuExecutor:
             share = torch.ones(len(first), stage.kernel[axis], dtype=torch.float32, device="cpu")
             if stage.averaging:
                 taps = int((last - first).max()) + 1
-                share = F.pad(stage.averaging[axis], (0, taps)).gather(1, first[:, None] + torch.arange(taps, device="cpu"))
+                share = F.pad(stage.averaging[axis], (0, taps)).gather(
+                    1, first[:, None] + torch.arange(taps, device="cpu")
+                )
             firsts.append(first.to(self.device, torch.int32))
             shares.append(share.to(self.device))
         weights = None
         if stage.weight is not None:
-            weights = F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
-        return Taps(firsts[0], firsts[1], shares[0], shares[1], weights, shares[0].shape[1], shares[1].shape[1], *stage.dilation)
+            weights = (
+                F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
+            )
+        return Taps(
+            firsts[0],
+            firsts[1],
+            shares[0],
+            shares[1],
+            weights,
+            shares[0].shape[1],
+            shares[1].shape[1],
+            *stage.dilation,
+        )
 
     def _base(self, number: int) -> Tensor:
         base = self.buffers[number].base
@@ -122,5 +147,13 @@ class GpuExecutor:
         across = torch.arange(stage.width, device=self.device) - left
         inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
         values = stage.journal.view(-1, stage.channels)[(first + down * width + across) * inside]
-        delta = (values[..., : self.plan.stages[number].shape[0]] * stage.unit).where(inside[..., None], 0).permute(0, 3, 1, 2)
-        return (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1) if self.plan.tail else delta
+        delta = (
+            (values[..., : self.plan.stages[number].shape[0]] * stage.unit)
+            .where(inside[..., None], 0)
+            .permute(0, 3, 1, 2)
+        )
+        return (
+            (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1)
+            if self.plan.tail
+            else delta
+        )

@@ -14,7 +14,9 @@ from .plan import Kind, Plan, Stage
 from .reference import ReferenceExecutor
 
 STORAGE = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "fp8": torch.float16}
-_TYPICAL_PEAK = 128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
+_TYPICAL_PEAK = (
+    128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
+)
 
 
 def padded(stage: Stage) -> int:
@@ -43,7 +45,9 @@ def measure_units(plan: Plan, images: Tensor) -> list[float]:
     reference.rebuild(images)
     peaks = torch.zeros(len(plan.stages), device=images.device)
     for _ in range(8):
-        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(images.device)
+        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(
+            images.device
+        )
         reference.propagate(index, torch.ones(index.shape, device=images.device))
         peaks = peaks.maximum(torch.stack([delta.abs().max() for delta in reference.journal.values()]))
     units: list[float] = []
@@ -63,14 +67,21 @@ def allocate(
 
     def shared(needed: set[int], kind: torch.dtype, divisor: int = 1) -> list[Tensor | None]:
         numbers = plan.share_buffers(needed.__contains__)
-        pool = {n: torch.zeros(size // divisor, dtype=kind, device=device) for n, size in _buffer_sizes(numbers, sizes).items()}
+        pool = {
+            n: torch.zeros(size // divisor, dtype=kind, device=device)
+            for n, size in _buffer_sizes(numbers, sizes).items()
+        }
         return [pool.get(number) for number in numbers]
 
     # fp8 pays only in wide blocks, which a concatenation's pieces do not fill.
     convolved = {stage.sources[0] for stage in stages if stage.kind is Kind.CONVOLUTION}
-    wide = {n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])}
+    wide = {
+        n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])
+    }
     coarse = wide if precision == "fp8" else set()
-    fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
+    fine = {
+        s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]
+    } | convolved - coarse
     deltas = shared({number for number in fine if not stages[number].watched}, dtype)
     coarse_deltas, coarse_units = shared(coarse, torch.float8_e4m3fn), shared(coarse, torch.float32, 64)
     buffers = []
@@ -81,9 +92,20 @@ def allocate(
             base = torch.zeros((rows, *stage.shape[1:], padded(stage)), dtype=torch.float32, device=device)
             if dtype is torch.float16 and stage.activation and stage.activation.name == "relu":
                 gate = torch.zeros_like(base, dtype=dtype)
-        places = (layout.boxes[geometry], layout.owners[int(layout.starts[geometry]) :], layout.totals[geometry])
+        places = (
+            layout.boxes[geometry],
+            layout.owners[int(layout.starts[geometry]) :],
+            layout.totals[geometry],
+        )
         unit = torch.tensor([units[number]], dtype=torch.float32, device=device)
-        stores = (journal if stage.watched else deltas[number], journal, base, gate, coarse_deltas[number], coarse_units[number])
+        stores = (
+            journal if stage.watched else deltas[number],
+            journal,
+            base,
+            gate,
+            coarse_deltas[number],
+            coarse_units[number],
+        )
         buffers.append(Buffers(*places, unit, *stores, padded(stage), *stage.shape[1:]))
     return layout, buffers
 
@@ -93,14 +115,21 @@ def _is_concatenation(stage: Stage) -> bool:
 
 
 def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:
-    return {n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n) for n in set(numbers) - {-1}}
+    return {
+        n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n)
+        for n in set(numbers) - {-1}
+    }
 
 
 def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
     side = max(plan.stages[0].shape[1:])
-    tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
+    tables = np.array(
+        [[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows]
+    )
     reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
-    slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
+    slots = (
+        ceil_div(slots, 4) * 4
+    )  # every geometry's part is aligned alike, so one compiled kernel serves all
     starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples)])
 
     def zeros(*shape: int) -> Tensor:

@@ -12,7 +12,18 @@ from ...models.modes import hushed
 
 # These may return their input or a view of it.
 ALIASES = frozenset(
-    {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "alias", "detach"}
+    {
+        "view",
+        "_unsafe_view",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "contiguous",
+        "alias",
+        "detach",
+    }
     | {"to", "type_as", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 )
 
@@ -41,7 +52,9 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     def aliases(node: fx.Node) -> bool:
         returns = node.target._schema.returns if hasattr(node.target, "_schema") else ()
         shares = any(entry.alias_info and not entry.alias_info.is_write for entry in returns)
-        return shares or name_of(node) in ALIASES or node.op == "placeholder" or node.target is operator.getitem
+        return (
+            shares or name_of(node) in ALIASES or node.op == "placeholder" or node.target is operator.getitem
+        )
 
     def seen_by_others(node: fx.Node) -> bool:
         if not (hasattr(node.target, "_schema") and node.target._schema.is_mutable):
@@ -49,7 +62,9 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         edited = node.args[0]
         if not isinstance(edited, fx.Node) or aliases(edited) or "out" in node.kwargs:
             return True
-        return any(order[user] > order[node] or aliases(user) for user in readers_of(edited) if user is not node)
+        return any(
+            order[user] > order[node] or aliases(user) for user in readers_of(edited) if user is not node
+        )
 
     if not any(map(seen_by_others, program.graph.nodes)):
         return program
@@ -95,7 +110,9 @@ def cut_tail(
     for node in reversed(program.graph.nodes):
         if node in needed and node not in head and node not in constants:
             rest.insert(0, node)
-            needed.update(() if name_of(node) == "sym_size" and node.args[0] in head else node.all_input_nodes)
+            needed.update(
+                () if name_of(node) == "sym_size" and node.args[0] in head else node.all_input_nodes
+            )
     frontier = [node for node in program.graph.nodes if node in needed and node in head]
     fixed = [node for node in program.graph.nodes if node in needed and node in constants]
     graph = fx.Graph()
