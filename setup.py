@@ -26,6 +26,8 @@ setup(
                 "-Wextra",
                 "-pthread",
                 "-ffp-contract=fast",
+                "-fno-math-errno",
+                "-fno-trapping-math",
             ],
             extra_link_args=["-pthread"],
         )

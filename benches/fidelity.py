@@ -48,16 +48,12 @@ def measure_lost_gain(
     return lost_gain(torch.cat(gains), torch.cat(true_gains))
 
 
-def slice_drifts(
-    classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int
-) -> Iterator[float]:
+def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int) -> Iterator[float]:
     """At the end of each slice of one climb, the gap between its tracked log-odds and the plain model's."""
     job = Job(classifier, device, 1, steps)
     evaluator = choose(job, *route).evaluator
     streams = make_streams(classifier.input_shape, torch.tensor(TARGETS[:1]), seed=0, levels=256)
-    ledger = Ledger(
-        streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device
-    )
+    ledger = Ledger(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
     while wave := ledger.next_wave(steps, 1):
         for _ in climb(wave, evaluator):
             pass

@@ -15,3 +15,4 @@ T* buffer(const py::array& array, int64_t count) {
 
 void bind_climb(py::module_& module);
 void bind_delta(py::module_& module);
+void bind_elites(py::module_& module);

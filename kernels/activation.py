@@ -78,9 +78,7 @@ def _activate(x: tl.tensor, NAME: tl.constexpr, A: tl.constexpr, B: tl.constexpr
 
 
 @jit()
-def difference(
-    base: tl.tensor, delta: tl.tensor, NAME: tl.constexpr, A: tl.constexpr, B: tl.constexpr
-) -> tl.tensor:
+def difference(base: tl.tensor, delta: tl.tensor, NAME: tl.constexpr, A: tl.constexpr, B: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         change = tl.where(base > 0, tl.maximum(delta, -base), tl.maximum(base + delta, 0.0))
     else:

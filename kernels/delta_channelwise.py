@@ -33,9 +33,7 @@ class Operation(NamedTuple):
     kind: str  # input, copy, sum, maximum or product
     scale: Tensor
     source: Buffers | None = None
-    second: Buffers | Taps | tuple[Tensor, Tensor] | None = (
-        None  # a gate, taps, or the proposals' index and change
-    )
+    second: Buffers | Taps | tuple[Tensor, Tensor] | None = None  # a gate, taps, or the proposals' index and change
     offset: int = 0  # a copy writes this source's `count` channels from here on
     count_: int = 0
 
@@ -71,9 +69,7 @@ def _tap(taps: tl.tensor, tap: tl.tensor, y: tl.tensor, x: tl.tensor) -> tuple[t
 @jit()
 def _base_at(source: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor) -> tl.tensor:
     inside = (y >= 0) & (y < source.height) & (x >= 0) & (x < source.width)
-    return tl.load(
-        source.base + base_offsets(source, row, y, x, channel), inside[:, None], other=float("-inf")
-    )
+    return tl.load(source.base + base_offsets(source, row, y, x, channel), inside[:, None], other=float("-inf"))
 
 
 @jit("rows")
@@ -119,8 +115,7 @@ def _channelwise(
         gate_change = load_delta(second, read_box(second.boxes, slot), gate_y, gate_x, channel, wanted)
         gate = _base_at(second, row, gate_y, gate_x, channel) + gate_change
         change = (
-            load_delta(source, box, y, x, channel, wanted) * gate
-            + _base_at(source, row, y, x, channel) * gate_change
+            load_delta(source, box, y, x, channel, wanted) * gate + _base_at(source, row, y, x, channel) * gate_change
         )
     change *= tl.load(scale + offset + channel[None, :], wanted, other=0.0)
     finish(change, out, addend, spots, offset + channel, wanted, tl.program_id(1), rows, ACTIVATION, A, B)

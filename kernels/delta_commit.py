@@ -30,11 +30,7 @@ def _commit(depths: tl.tensor, stage: tl.tensor, BLOCK: tl.constexpr) -> None:
         # Runs of 16 values lie together in both buffers, which lets the accesses be wide.
         run = start + tl.arange(0, BLOCK // 16)[:, None] * 16
         real, within = run < height * line, tl.arange(0, 16)[None, :]
-        place = (
-            corner
-            + tl.multiple_of(run // line * stage.width * stage.channels + run % line, (16, 16))
-            + within
-        )
+        place = corner + tl.multiple_of(run // line * stage.width * stage.channels + run % line, (16, 16)) + within
         base = tl.load(stage.base + place, real) + tl.load(journal + run + within, real).to(tl.float32) * unit
         tl.store(stage.base + place, base, real)
         if stage.gate is not None:

@@ -73,9 +73,7 @@ def pack_filter(
         offsets = begins - first.repeat_interleave(block)[:outputs]
         places = (offsets[:, None, None] + torch.arange(inputs, device=weight.device)).expand_as(scaled)
         scaled = scaled.new_zeros(outputs, scaled.shape[1], span).scatter_(2, places, scaled)
-    weights = (
-        F.pad(scaled, (0, span - scaled.shape[2], 0, 0, 0, out.channels - outputs)).to(dtype).contiguous()
-    )
+    weights = F.pad(scaled, (0, span - scaled.shape[2], 0, 0, 0, out.channels - outputs)).to(dtype).contiguous()
     scale = F.pad(scale * largest, (0, out.channels - outputs))
     return Filter(weights, scale, first.int(), span, kernel_height * kernel_width, kernel_width, *geometry)
 

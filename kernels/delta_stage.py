@@ -55,9 +55,7 @@ def delta_offsets(stage: tl.tensor, position: tl.tensor, channel: tl.tensor) -> 
 
 
 @jit()
-def base_offsets(
-    stage: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor
-) -> tl.tensor:
+def base_offsets(stage: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor) -> tl.tensor:
     return delta_offsets(stage, (row.to(tl.int64) * stage.height + y) * stage.width + x, channel)
 
 
@@ -96,9 +94,7 @@ def finish(
         if out.gate is not None:
             change = difference(tl.load(out.gate + base, wanted).to(tl.float32), change, ACTIVATION, A, B)
         else:
-            change = difference(tl.load(out.base + base, wanted), change * unit, ACTIVATION, A, B) * (
-                1 / unit
-            )
+            change = difference(tl.load(out.base + base, wanted), change * unit, ACTIVATION, A, B) * (1 / unit)
     if out.delta is not None:
         tl.store(out.delta + own, saturate(change, out.delta), mask)
     if out.coarse is not None:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 try:
     import triton
@@ -18,7 +19,17 @@ try:
 except ImportError:  # CPU builds of torch come without it
     triton = tl = None
 
-__all__ = ["buffers", "ceil_div", "jit", "launch", "power_of_two", "takes_arrays", "tl", "uses_triton"]
+__all__ = [
+    "adopt",
+    "buffers",
+    "ceil_div",
+    "jit",
+    "launch",
+    "power_of_two",
+    "takes_arrays",
+    "tl",
+    "uses_triton",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,26 +66,38 @@ def buffers(*tensors: Tensor) -> list[np.ndarray[Any, Any]]:
     return [(t.view(torch.int16) if t.dtype is torch.bfloat16 else t).numpy() for t in tensors]
 
 
+def _is_foreign(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
+
+
+def _is_unusual(value: object) -> bool:
+    """Whether it is a NumPy array that torch cannot share."""
+    return isinstance(value, np.ndarray) and (min(value.strides, default=0) < 0 or not value.flags.writeable)
+
+
+def adopt(value: Any) -> Any:
+    """Another library's array as a tensor, sharing its memory where DLPack allows. Anything else as it is."""
+    if _is_foreign(value):
+        value = from_dlpack(value.copy() if _is_unusual(value) else value)
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 def takes_arrays(function: Callable[P, R]) -> Callable[P, R]:
     """Let a public kernel take CuPy or NumPy arrays, without a copy, and answer in kind."""
 
-    def is_foreign(value: object) -> bool:
-        return hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
-
-    def adopt(value: Any) -> Any:
-        if isinstance(value, np.ndarray) and (min(value.strides, default=0) < 0 or not value.flags.writeable):
+    def in_place(value: Any) -> Any:
+        if _is_unusual(value):
             raise ValueError("a reversed or read-only array cannot be used in place: pass a copy")
-        value = torch.from_dlpack(value) if is_foreign(value) else value
-        return value.detach() if isinstance(value, Tensor) else value
+        return adopt(value)
 
     @functools.wraps(function)
     def adapted(*arguments: Any, **keywords: Any) -> Any:
-        foreign = next(filter(is_foreign, (*arguments, *keywords.values())), None)
+        foreign = next(filter(_is_foreign, (*arguments, *keywords.values())), None)
         library = foreign is not None and importlib.import_module(type(foreign).__module__.split(".")[0])
         with contextlib.ExitStack() as stack:
             if library and library.__name__ == "cupy":
                 stack.enter_context(torch.cuda.stream(_stream_of(library, foreign)))
-            answer = function(*map(adopt, arguments), **{name: adopt(v) for name, v in keywords.items()})
+            answer: Any = function(*map(in_place, arguments), **{name: in_place(v) for name, v in keywords.items()})
             if not library:
                 return answer
             many = isinstance(answer, tuple)

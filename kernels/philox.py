@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 WORD = 0xFFFFFFFF
+# A counter's last word keeps the uses apart. SPOOF's proposals have 0, and CPPN mutations (csrc/philox.h) 2.
+DIRECT_STREAM = 1
+# Parents are drawn as SPOOF's places are, with a repeat number that no target reaches.
+PARENT_STREAM = 0x7FFFFFFF
 
 
 def philox_reference(seed: int, *counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

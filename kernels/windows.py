@@ -80,9 +80,7 @@ def _boxes(
 
 
 @jit("capacity")
-def _owners(
-    boxes: tl.tensor, owners: tl.tensor, starts: tl.tensor, capacity: tl.tensor, BLOCK: tl.constexpr
-) -> None:
+def _owners(boxes: tl.tensor, owners: tl.tensor, starts: tl.tensor, capacity: tl.tensor, BLOCK: tl.constexpr) -> None:
     slot, geometry = tl.program_id(0), tl.program_id(1)
     _, _, height, width, first = read_box(boxes, geometry * capacity + slot)
     for start in range(0, height * width, BLOCK):

@@ -13,14 +13,10 @@ def demo_arguments() -> list[str]:
     try:
         load_model(MODEL, weights=None, num_classes=None)
     except DownloadError:
-        print(
-            f"No network: {MODEL} cannot be downloaded, so this run uses the LeNet that ships with the package."
-        )
+        print(f"No network: {MODEL} cannot be downloaded, so this run uses the package's own LeNet.")
         return ["lenet", "-T", "500"]
     return [MODEL, "-T", "10000", "--targets", "peacock,manhole cover,starfish,chainlink fence,jellyfish"]
 
 
 if __name__ == "__main__":
-    sys.exit(
-        main(["run", *demo_arguments(), "--progress", "--out", time.strftime("runs/demo-%Y%m%d-%H%M%S")])
-    )
+    sys.exit(main(["run", *demo_arguments(), "--progress", "--out", time.strftime("runs/demo-%Y%m%d-%H%M%S")]))

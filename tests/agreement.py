@@ -6,9 +6,7 @@ from engine.kernels.odds import odds_reference
 
 
 def accepted_steps(result):
-    return [
-        set(s.tolist()) for s in result.extras["log_steps"].tensor_split(result.extras["log_offsets"][1:-1])
-    ]
+    return [set(s.tolist()) for s in result.extras["log_steps"].tensor_split(result.extras["log_offsets"][1:-1])]
 
 
 def assert_same_climbs(result, reference, classifier, tie=None):
@@ -24,6 +22,4 @@ def assert_same_climbs(result, reference, classifier, tie=None):
         logits = exact(classifier.normalise(images.double())).detach()
         gain = odds_reference(logits, result.targets[[row]])[0].diff().abs().item()
         rounding = (classifier(images) - logits).abs().max().item()
-        assert gain <= (tie or 4 * rounding), (
-            f"row {row} parts at step {step}, where the true gain is {gain:.2g}"
-        )
+        assert gain <= (tie or 4 * rounding), f"row {row} parts at step {step}, where the true gain is {gain:.2g}"

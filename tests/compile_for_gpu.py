@@ -21,6 +21,8 @@ from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.job import Job
 from engine.kernels import dispatch, pixel
 from engine.kernels.advance import Climbs, Scored, advance_
+from engine.kernels.breed import Litter, breed_
+from engine.kernels.elites import select_elites_
 
 
 class AbsentDriver:
@@ -45,16 +47,19 @@ def launch_climb_kernels():
         advance_(climbs, Scored(index.expand(depth, -1), value, odds, odds, odds > 0), 0, 4.5)
 
 
+def launch_elite_kernels():
+    genes, parents = torch.empty(4, 3 * 224 * 224, dtype=torch.int16), torch.zeros(4, dtype=torch.int64)
+    for dtype, layout in ((torch.float16, torch.channels_last), (torch.float32, torch.contiguous_format)):
+        for images in (torch.empty(4, 3, 224, 224, dtype=dtype, memory_format=layout), None):
+            breed_(None, genes, parents, genes, images, torch.empty(3, 256, dtype=dtype), Litter(0, 0, 5, 2**29))
+    for rows in (genes, genes[:, :0]):
+        select_elites_(torch.empty(4, 4, dtype=torch.float64), torch.empty(4, dtype=torch.float64), rows, rows)
+
+
 def launch_delta_kernels(name, precision):
-    classifier = (
-        engine.Classifier(NETWORKS[name](), SHAPE)
-        if name in NETWORKS
-        else engine.Classifier(f"{name}:random")
-    )
+    classifier = engine.Classifier(NETWORKS[name](), SHAPE) if name in NETWORKS else engine.Classifier(f"{name}:random")
     job = Job(classifier, torch.device("cpu"), 2, 1)
-    executor = GpuExecutor(
-        make_plan(job.program, classifier.mean, classifier.std), precision, 2, 2, job.blank(1)
-    )
+    executor = GpuExecutor(make_plan(job.program, classifier.mean, classifier.std), precision, 2, 2, job.blank(1))
     executor.rebuild(job.blank(2))
     executor.propagate(torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2))
     executor.commit(torch.zeros(2, dtype=torch.int64))
@@ -64,9 +69,7 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     ptx = kernel.asm["ptx"]
     found = {"mma": "mma.sync" in ptx, "wgmma": "wgmma.mma_async" in ptx, "fp8": "e4m3.e4m3" in ptx}
@@ -92,7 +95,8 @@ def main(capability, precision, *names):
 
     JITFunction.run = compile_only
     for name in names:
-        launch_climb_kernels() if name == "climb" else launch_delta_kernels(name, precision)
+        others = {"climb": launch_climb_kernels, "elites": launch_elite_kernels}
+        others[name]() if name in others else launch_delta_kernels(name, precision)
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))
 

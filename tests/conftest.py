@@ -15,9 +15,7 @@ import engine
 from engine.kernels import dispatch
 from engine.models.loading import DownloadError
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -106,9 +106,7 @@ def random_network(seed):
     def convolution(c):
         groups = pick.choice([1, 1, *(g for g in (2, 3, 4, c) if c % g == 0)])
         outputs = groups * pick.choice([1, 2] if groups > 4 else [1, 5, 16, 24, 48, 70, 144])
-        return nn.Conv2d(
-            c, outputs, pair(1, 4), pair(1, 3), pair(0, 2), pair(1, 2), groups, pick.random() < 0.5
-        )
+        return nn.Conv2d(c, outputs, pair(1, 4), pair(1, 3), pair(0, 2), pair(1, 2), groups, pick.random() < 0.5)
 
     def same(c, outputs):
         return nn.Conv2d(c, outputs, pair(1, 4), padding="same", dilation=pair(1, 2))

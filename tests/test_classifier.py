@@ -22,9 +22,7 @@ IMAGES = torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(1))
 
 def assert_climbs_truly(classifier, probabilities, **options):
     result = engine.spoof(classifier, 30, targets=[0, 1], device="cpu", **options)
-    torch.testing.assert_close(
-        result.confidence, probabilities(result.images)[[0, 1], [0, 1]], atol=1e-5, rtol=1e-3
-    )
+    torch.testing.assert_close(result.confidence, probabilities(result.images)[[0, 1], [0, 1]], atol=1e-5, rtol=1e-3)
     assert (result.history.confidence[:, -1] > result.history.confidence[:, 0]).all()
     return result
 
@@ -119,11 +117,7 @@ def test_a_leading_background_class_shifts_the_names():
 def test_targets_by_name():
     labels = imagenet_labels()
     assert resolve_targets([84, "Manhole_Cover", "Tinca tinca"], labels).tolist() == [84, 640, 0]
-    assert (
-        resolve_targets("peacock", labels).tolist()
-        == resolve_targets(torch.tensor(84), labels).tolist()
-        == [84]
-    )
+    assert resolve_targets("peacock", labels).tolist() == resolve_targets(torch.tensor(84), labels).tolist() == [84]
     with pytest.raises(SpoofError, match=r"134 \(crane\); 517 \(crane\)"):
         resolve_targets(["crane"], labels)
     with pytest.raises(SpoofError, match=r"did you mean .*84 \(peacock\)"):
@@ -132,9 +126,7 @@ def test_targets_by_name():
 
 def test_the_class_names_are_in_torchvisions_order():
     theirs = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
-    assert (
-        sum(ours.split(",")[0] == name for ours, name in zip(imagenet_labels(), theirs, strict=True)) >= 995
-    )
+    assert sum(ours.split(",")[0] == name for ours, name in zip(imagenet_labels(), theirs, strict=True)) >= 995
 
 
 def test_a_bare_torchvision_model_gets_imagenets_preprocessing_only_with_its_own_head(caplog):
@@ -156,9 +148,7 @@ def test_a_bare_torchvision_model_gets_imagenets_preprocessing_only_with_its_own
     "save",
     [
         lambda state, path: torch.save(state, path),
-        lambda state, path: torch.save(
-            {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, path
-        ),
+        lambda state, path: torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, path),
         lambda state, path: save_file(state, path.with_suffix(".safetensors")),
     ],
 )

@@ -37,9 +37,7 @@ def assert_follows_the_model(job, evaluator, rounds=4, share=1e-4):
     """Through queries and commits. The first round changes corners and borders, and has an idle slot."""
     classifier, device, (channels, height, width) = job.classifier, job.device, job.classifier.input_shape
     network, last = classifier.network(CPU, torch.float64), channels * height * width - 1
-    images = (torch.rand(ROWS, channels, height, width) * (torch.rand(ROWS, 1, height, width) < 0.6)).to(
-        device
-    )
+    images = (torch.rand(ROWS, channels, height, width) * (torch.rand(ROWS, 1, height, width) < 0.6)).to(device)
 
     def truth(batch):
         return network(classifier.normalise(batch.cpu().double()))
@@ -61,9 +59,7 @@ def assert_follows_the_model(job, evaluator, rounds=4, share=1e-4):
             width,
         ]
         for number in range(rounds):
-            index = (
-                torch.randint(last + 1, (DEPTH, ROWS)) if number else torch.tensor(edges).view(DEPTH, ROWS)
-            )
+            index = torch.randint(last + 1, (DEPTH, ROWS)) if number else torch.tensor(edges).view(DEPTH, ROWS)
             value = torch.rand(DEPTH, ROWS)
             changed = images.cpu().repeat(DEPTH, 1, 1, 1)
             swap_reference_(changed, index.flatten(), value.flatten())
@@ -101,9 +97,7 @@ def test_every_rule_in_every_build(name, instructions, monkeypatch):
 
 
 def test_the_test_networks_use_every_kind_of_stage():
-    assert {stage.kind for make in NETWORKS.values() for stage in planned(make(), SHAPE)[1].stages} == set(
-        Kind
-    )
+    assert {stage.kind for make in NETWORKS.values() for stage in planned(make(), SHAPE)[1].stages} == set(Kind)
 
 
 @hypothesis.settings(max_examples=40)
@@ -139,9 +133,7 @@ def edit_after_sharing(x, conv):
         lambda x, conv: (y := conv(x).relu()) * y + F.max_pool2d(y, 1),
         lambda x, conv: (y := conv(x)) + y.mean((2, 3), keepdim=True),
         lambda x, conv: (y := conv(x)) * y.mean(1, keepdim=True),
-        lambda x, conv: (
-            conv(x) * torch.arange(6.0)
-        ),  # by column, though it has as many values as there are channels
+        lambda x, conv: conv(x) * torch.arange(6.0),  # by column, though it has as many values as there are channels
         lambda x, conv: 1 - torch.add(conv(x), conv(x).relu(), alpha=2),
         lambda x, conv: torch.cat([conv(x), conv(x).relu()], 2),
         lambda x, conv: F.pad(conv(x), (1, 1, 1, 1), value=2.0) + F.pad(conv(x), (1, 1, 1, 1), "reflect"),
@@ -155,9 +147,7 @@ def test_graphs_that_could_mislead_the_planner(function):
     assert_follows_the_model(job, DeltaEvaluator(job, plan, "fp32"))
 
 
-@pytest.mark.parametrize(
-    "name", ["resnet18", "squeezenet1_1", "mobilenet_v3_small", "regnet_y_400mf", "googlenet"]
-)
+@pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1", "mobilenet_v3_small", "regnet_y_400mf", "googlenet"])
 def test_whole_architectures_need_no_dense_tail(name):
     options = {"init_weights": False, "aux_logits": False} if name == "googlenet" else {}
     job, plan = planned(lively(torchvision.models.get_model(name, **options)), (3, 67, 64))
@@ -166,17 +156,13 @@ def test_whole_architectures_need_no_dense_tail(name):
 
 
 def test_scores_are_bit_identical_whatever_the_targets_threads_and_speculation():
-    classifier = engine.Classifier(
-        lively(torchvision.models.resnet18(num_classes=9)), (3, 40, 40), normalize=False
-    )
+    classifier = engine.Classifier(lively(torchvision.models.resnet18(num_classes=9)), (3, 40, 40), normalize=False)
     threads, runs = torch.get_num_threads(), []
     try:
         for count, targets, speculation in ((1, [4], 1), (3, [4], 9), (2, [4, 0, 8, 1, 2], None)):
             torch.set_num_threads(count)
             runs.append(
-                engine.spoof(
-                    classifier, 120, targets=targets, backend="delta", speculation=speculation, device="cpu"
-                )
+                engine.spoof(classifier, 120, targets=targets, backend="delta", speculation=speculation, device="cpu")
             )
     finally:
         torch.set_num_threads(threads)
@@ -202,8 +188,6 @@ def test_lost_gain_on_real_weights(pretrained):
 
 
 def test_auto_takes_the_delta_path_on_a_long_run_and_says_so():
-    result = engine.spoof(
-        "resnet18:random", targets=[1, 2], device="cpu", callback=lambda _: True, callback_every=0
-    )
+    result = engine.spoof("resnet18:random", targets=[1, 2], device="cpu", callback=lambda _: True, callback_every=0)
     assert "delta fp32" in result.config["backend_reason"]
     assert result.config["backend_reason"] in result.summary()

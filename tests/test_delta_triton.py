@@ -1,5 +1,7 @@
 """The real Triton kernels, driven by the real executor: on a GPU, or else in Triton's interpreter."""
 
+import json
+
 import pytest
 import torch
 from agreement import assert_same_climbs
@@ -10,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engine
+from benches.gpu_layers import tune_and_profile
 from engine.attacks.ledger import make_goal
 from engine.attacks.spoof import step
 from engine.attacks.wave import Wave
 from engine.evaluate import choose
 from engine.evaluate.delta import evaluator as delta
 from engine.kernels import dispatch
+from engine.kernels.delta_convolve import TILINGS
 from engine.kernels.pixel import make_streams
 from engine.kernels.windows import Layout, boxes_reference, lay_out_
 
@@ -115,9 +119,7 @@ def test_auto_checks_and_times_the_delta_path_before_relying_on_it(triton_device
 
 class NoConversions(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        assert getattr(function, "__name__", "") not in ("numpy", "tolist", "cpu", "item", "__array__"), (
-            function
-        )
+        assert getattr(function, "__name__", "") not in ("numpy", "tolist", "cpu", "item", "__array__"), function
         return function(*arguments, **keywords or {})
 
 
@@ -133,9 +135,7 @@ class NoValueReads(TorchDispatchMode):
         return operation(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"), [("residual", "delta"), ("tail", "delta"), ("residual", "eager")]
-)
+@pytest.mark.parametrize(("name", "backend"), [("residual", "delta"), ("tail", "delta"), ("residual", "eager")])
 @torch.no_grad()
 def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch):
     job, _ = planned(NETWORKS[name](), SHAPE, triton_device)
@@ -146,9 +146,7 @@ def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch)
     step(wave, evaluator, 3)
     launches = []
     # The interpreter itself reads tensors, as a device would, so launches are only counted here.
-    monkeypatch.setattr(
-        type(engine.kernels.draw._draw), "run", lambda kernel, *_, **__: launches.append(kernel)
-    )
+    monkeypatch.setattr(type(engine.kernels.draw._draw), "run", lambda kernel, *_, **__: launches.append(kernel))
     monkeypatch.setattr(torch, "empty", torch.zeros)
     monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
     with NoConversions(), NoValueReads():
@@ -156,3 +154,17 @@ def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch)
         with pytest.raises(AssertionError):
             bool(wave.climbs.step.any())
     assert len(launches) >= 6
+
+
+@torch.no_grad()
+def test_tuning_is_remembered_and_each_layer_gets_its_floors(triton_device, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    job, plan = planned(with_head(SHAPE, nn.Conv2d(3, 4, 3, 3), nn.ReLU()), SHAPE, triton_device)
+    table, ratio = tune_and_profile(job.classifier, triton_device, "fp16", rows=2, size=64, repeats=1)
+    assert table.count("convolution") == 2
+    assert ratio > 0
+    (cache,) = tmp_path.rglob("*.json")
+    cache.write_text(json.dumps(dict.fromkeys(json.loads(cache.read_text()), TILINGS[2])))
+    evaluator = delta.DeltaEvaluator(job, plan, "fp16")
+    assert set(evaluator.executor.tilings.values()) == {TILINGS[2]}
+    assert_follows_the_model(job, evaluator, rounds=1, share=SHARES["fp16"])

@@ -22,18 +22,14 @@ def compiled(capability, precision, *names):
         precision,
         *names,
     ]
-    kernels = [
-        json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()
-    ]
-    assert [
-        kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > SMALLEST_SHARED_MEMORY
-    ] == []
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+    assert [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > SMALLEST_SHARED_MEMORY] == []
     return kernels
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_climbs_kernels_and_every_delta_rule_compile(capability):
-    names = {kernel["name"] for kernel in compiled(capability, "fp16", "climb", *NETWORKS)}
+def test_every_kernel_and_delta_rule_compiles(capability):
+    names = {kernel["name"] for kernel in compiled(capability, "fp16", "climb", "elites", *NETWORKS)}
     assert names >= {
         "_draw",
         "_swap",
@@ -44,14 +40,14 @@ def test_the_climbs_kernels_and_every_delta_rule_compile(capability):
         "_owners",
         "_channelwise",
         "_commit",
+        "_breed",
+        "_select_elites",
     }
 
 
 @pytest.mark.parametrize(("capability", "precision"), [(80, "fp16"), (90, "fp16"), (90, "fp8")])
 def test_real_models_use_tensor_cores_and_pipelined_loads(capability, precision):
-    products = [
-        kernel for kernel in compiled(capability, precision, *REAL_MODELS) if kernel["name"] == "_convolve"
-    ]
+    products = [kernel for kernel in compiled(capability, precision, *REAL_MODELS) if kernel["name"] == "_convolve"]
     assert len(products) >= 8
     assert all(kernel["wgmma" if capability == 90 else "mma"] and kernel["pipelined"] for kernel in products)
     assert any(kernel["fp8"] for kernel in products) == (precision == "fp8")

@@ -66,9 +66,7 @@ def test_swap_matches_its_reference(device, dtype, layout):
     images = (200 * torch.rand(138, 3, 5, 7)).to(dtype, memory_format=layout)
     index, value = torch.randint(-9, 105, (69,)), (200 * torch.rand(69)).to(dtype)
     ours = images.to(device, copy=True)
-    assert torch.equal(
-        swap_(ours, index.to(device), value.to(device)).cpu(), swap_reference_(images, index, value)
-    )
+    assert torch.equal(swap_(ours, index.to(device), value.to(device)).cpu(), swap_reference_(images, index, value))
     assert torch.equal(ours.cpu(), images)
 
 

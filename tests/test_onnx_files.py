@@ -21,9 +21,7 @@ def write_model(path, batch="N", nhwc=False, kind=TensorProto.FLOAT, softmax=Fal
         helper.make_node("ArgMax", ["z"], ["label"], axis=1),
         helper.make_node("Softmax" if softmax else "Identity", ["z"], ["y"]),
     ]
-    pixels = helper.make_tensor_value_info(
-        "pixels", kind, [batch, *(SHAPE[1:] + SHAPE[:1] if nhwc else SHAPE)]
-    )
+    pixels = helper.make_tensor_value_info("pixels", kind, [batch, *(SHAPE[1:] + SHAPE[:1] if nhwc else SHAPE)])
     outputs = [
         helper.make_tensor_value_info("label", TensorProto.INT64, [batch, 1]),
         helper.make_tensor_value_info("y", TensorProto.FLOAT, [batch, 4]),

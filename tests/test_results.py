@@ -40,9 +40,7 @@ def test_a_saved_png_gives_the_reported_confidence(shape, tmp_path):
     result = engine.spoof(classifier, 60, init="random")
     result.save(tmp_path)
     pixels = torch.tensor(np.array([Image.open(path) for path in sorted((tmp_path / "images").iterdir())]))
-    images = (
-        pixels.permute(0, 3, 1, 2) if shape[0] == 3 else torch.stack(pixels.chunk(shape[0], 2), 1)
-    ) / 255
+    images = (pixels.permute(0, 3, 1, 2) if shape[0] == 3 else torch.stack(pixels.chunk(shape[0], 2), 1)) / 255
     assert torch.equal(images, result.images)
     with (tmp_path / "results.csv").open() as file:
         reported = [float(row["confidence"]) for row in csv.DictReader(file)]

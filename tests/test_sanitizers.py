@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FILES = ["tests/test_kernels.py", "tests/test_delta.py"]
-LEFT_OUT = "not (triton or real_weights or architectures or auto or 50000 or reference_executor or mislead)"
+FILES = ["tests/test_kernels.py", "tests/test_delta.py", "tests/test_elite_kernels.py"]
+LEFT_OUT = "not (triton or real_weights or architectures or auto or 50000 or reference_executor or mislead or cuda)"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
@@ -27,9 +27,7 @@ def test_under_sanitizers(tmp_path):
         "LDFLAGS": flags,
         "SPOOF_OPTIMISATION": "-O1",
     }
-    subprocess.run(
-        [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, env=build, check=True
-    )
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, env=build, check=True)
     assert b"__asan_report" in next((tmp_path / "engine").glob("_native*.so")).read_bytes()
 
     libraries = (

@@ -44,9 +44,7 @@ def reference(classifier):
         ("onnx", None, None), ("onnx", 6, 2), ("compile", 12, 4), ("auto", None, None),
     ],
 )  # fmt: skip
-def test_every_back_end_makes_the_references_decisions(
-    classifier, reference, backend, batch_size, speculation
-):
+def test_every_back_end_makes_the_references_decisions(classifier, reference, backend, batch_size, speculation):
     result = run(classifier, backend=backend, batch_size=batch_size, speculation=speculation)
     assert result.accepted.min() > 20
     assert backend in ("auto", result.config["backend"])
@@ -82,9 +80,7 @@ def test_an_objective_that_reads_the_device_runs_without_a_graph(classifier, ref
     def objective(logits, targets):
         return log_odds(logits, targets).cpu()
 
-    assert_same_climbs(
-        run(classifier, backend="eager", device="cuda", objective=objective), reference, classifier
-    )
+    assert_same_climbs(run(classifier, backend="eager", device="cuda", objective=objective), reference, classifier)
 
 
 @pytest.mark.gpu
@@ -120,9 +116,7 @@ def test_history_and_first_success_are_those_of_the_replayed_images(classifier):
     result = run(classifier, 100, init="random")
     logits = torch.stack([classifier(result.images_at(step)) for step in range(101)], 1)
     success = logits.argmax(2) == result.targets[:, None]
-    torch.testing.assert_close(
-        result.history.confidence, logits.softmax(2)[range(5), :, TARGETS], atol=1e-5, rtol=0
-    )
+    torch.testing.assert_close(result.history.confidence, logits.softmax(2)[range(5), :, TARGETS], atol=1e-5, rtol=0)
     assert torch.equal(result.history.success, success)
     assert torch.equal(result.first_success, success.byte().argmax(1).where(success.any(1), -1))
     assert torch.equal(result.pcr, (result.images != result.images_at(0)).any(1).float().mean((1, 2)))
@@ -146,9 +140,7 @@ def test_levels(classifier, levels):
 
 @pytest.mark.parametrize("backend", ["reference", "eager", "delta"])
 def test_an_objective_is_climbed_in_place_of_the_confidence(classifier, backend):
-    result = run(
-        classifier, backend=backend, objective=lambda logits, targets: -logits[range(len(logits)), targets]
-    )
+    result = run(classifier, backend=backend, objective=lambda logits, targets: -logits[range(len(logits)), targets])
     start = classifier(result.images_at(0))
     assert (result.logits[range(5), TARGETS] < start[range(5), TARGETS] - 3).all()
 
@@ -157,13 +149,9 @@ def test_an_objective_is_climbed_in_place_of_the_confidence(classifier, backend)
 def test_a_nan_score_is_never_accepted(backend):
     def treacherous(x):
         total = x.sum((1, 2, 3))
-        return (
-            torch.stack([total, 0 * total], 1).where((x[:, 0, 0] <= 0.5).all(1, keepdim=True), math.nan) - 5
-        )
+        return torch.stack([total, 0 * total], 1).where((x[:, 0, 0] <= 0.5).all(1, keepdim=True), math.nan) - 5
 
-    classifier = engine.Classifier(
-        lambda x: treacherous(x * (x.mean((1, 2, 3), keepdim=True) < 0.3)), (1, 16, 4)
-    )
+    classifier = engine.Classifier(lambda x: treacherous(x * (x.mean((1, 2, 3), keepdim=True) < 0.3)), (1, 16, 4))
     result = engine.spoof(classifier, 40, targets=[0, 0, 0, 0], backend=backend, device="cpu")
     assert result.images[:, 0, 0].max() <= 0.5 < result.images.max()
     assert result.confidence.isfinite().all()

@@ -10,6 +10,7 @@
 #include <immintrin.h>
 #endif
 
+#include "../philox.h"
 #include "kernels.h"
 
 #define PRAGMA_TEXT(text) _Pragma(#text)
@@ -22,15 +23,18 @@ PRAGMA(GCC target(TARGET))
 
 namespace spoof {
 namespace {
-#include "vector.h"
 // These build on each other, in this order.
+#include "vector.h"
+#include "../shared/exact_math.h"
+#include "../shared/cppn_pixel.h"
+#include "../elites/paint.h"
 #include "../delta/activate.h"
 #include "../delta/convolve.h"
 #include "../delta/operate.h"
 #include "../delta/finish.h"
 }  // namespace
 
-extern const Kernels KERNELS{NAME, LANES, run_stage, commit};
+extern const Kernels KERNELS{NAME, LANES, run_stage, commit, breed, render};
 
 }  // namespace spoof
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../delta/stage.h"
+#include "../elites/canvas.h"
 
 namespace spoof {
 
@@ -13,6 +14,9 @@ struct Kernels {
     int lanes;
     void (*run_stage)(const Pass&, const Stage&, Task, Scratch&);
     void (*commit)(const Stage&, const Window&, int row);
+    // Parts of one image: counters of the direct encoding, or pixels of a CPPN.
+    void (*breed)(const Breeding&, const Canvas*, int64_t image, int64_t first, int64_t end);
+    void (*render)(const int* program, const Canvas&, int64_t image, int64_t first, int64_t end);
 };
 
 // Those that this processor can run, fastest first.

@@ -1,7 +1,7 @@
-// Vectors of LANES floats, on the compiler's vector extensions. Only packing and streaming need intrinsics.
+// Vectors of LANES floats, on the compiler's vector extensions. Few operations need intrinsics.
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 inline Vec load(const float* place) { return *reinterpret_cast<const LooseVec*>(place); }
@@ -10,20 +10,26 @@ inline Vec splat(float x) { return x - Vec{}; }
 inline Vec max(Vec x, Vec y) { return x > y ? x : y; }
 inline Vec min(Vec x, Vec y) { return x < y ? x : y; }
 inline Vec clamp(Vec x, float low, float high) { return min(splat(high), max(splat(low), x)); }
-inline Vec abs(Vec x) { return max(x, -x); }
+inline Ints as_ints(Vec x) { return Ints(x); }
+inline Vec as_floats(Ints x) { return Vec(x); }
+inline Vec abs(Vec x) { return as_floats(as_ints(x) & 0x7FFFFFFF); }
 
-// The nearest whole number, for |x| < 2^22.
-inline Vec round(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
-
-inline Vec exp(Vec x) {
-    x = clamp(x, -87.0f, 88.0f);
-    const Vec power = round(x * 1.44269504f);
-    const Vec r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts keeps r exact
-    const Vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
-    return series * Vec((__builtin_convertvector(power, Ints) + 127) << 23);
+// x · y + z, rounded once on every processor.
+inline Vec fused(Vec x, Vec y, Vec z) {
+#if LANES == 16
+    return _mm512_fmadd_ps(x, y, z);
+#elif LANES == 8
+    return _mm256_fmadd_ps(x, y, z);
+#else
+    for (int lane = 0; lane < LANES; ++lane) z[lane] = __builtin_fmaf(x[lane], y[lane], z[lane]);
+    return z;
+#endif
 }
 
-inline Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+inline Vec root(Vec x) {
+    for (int lane = 0; lane < LANES; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+}
 
 // A store that bypasses the caches. `end_streaming` makes such stores visible to other threads.
 inline void stream(float* aligned, Vec x) {

@@ -42,9 +42,7 @@ class Ledger:
     def __init__(self, streams: Streams, start: Tensor, goal: Goal, device: torch.device) -> None:
         self.streams, self.start, self.goal = streams, start, goal
         count = len(streams.targets)
-        self._images = (
-            unpack(start).to(device).expand(count, -1, -1, -1).clone(memory_format=torch.contiguous_format)
-        )
+        self._images = unpack(start).to(device).expand(count, -1, -1, -1).clone(memory_format=torch.contiguous_format)
         self.steps = torch.zeros(count, dtype=torch.int64, device="cpu")
         self.odds = torch.full((count,), math.nan, dtype=torch.float32, device="cpu")
         self._log = [np.empty(0, ENTRY)]
@@ -94,15 +92,13 @@ class Ledger:
         return _message(torch.arange(len(steps), device="cpu"), steps, odds, log), int(steps.max())
 
     def restore(self, state: dict[str, Tensor], budget: int, rewind: bool) -> None:
-        """With `rewind`, a run that ended inside a slice does that slice again, as a longer run would have."""
+        """With `rewind`, a run that ended inside a slice does it again, as a longer run would have."""
         self.merge(state)
         if rewind:
             self.steps -= self.steps % SLICE * self.unfinished(budget)
             entries = self._log[0]
             reached = self.steps.numpy()[entries["row"]]
-            kept = (entries["step"] <= reached) & ~(
-                (reached == 0) & self.unfinished(budget).numpy()[entries["row"]]
-            )
+            kept = (entries["step"] <= reached) & ~((reached == 0) & self.unfinished(budget).numpy()[entries["row"]])
             self._log[0] = self._unapplied[0] = entries[kept]
         self.current_images()
 
@@ -124,11 +120,12 @@ class Ledger:
         log, targets = np.concatenate(self._log), self.streams.targets
         log = log[np.lexsort((log["step"], log["row"]))]
         logits, images = logits.float().cpu(), self.current_images().cpu()
-        confidence, success = confidence_in(logits, targets), logits.argmax(1) == targets
-        steps = history_steps(int(self.steps.max()))
-        history = History(
-            steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps))
+        confidence, success = (
+            confidence_in(logits, targets),
+            (logits.argmax(1) == targets) & ~logits.isnan().any(1),
         )
+        steps = history_steps(int(self.steps.max()))
+        history = History(steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps)))
         first_success = torch.where(success, self.steps, -1)
         for row, climb in enumerate(np.split(log, np.searchsorted(log["row"], np.arange(1, len(targets))))):
             # From its last change on, a climb's image is the final one, whose true scores are in place.
@@ -142,9 +139,7 @@ class Ledger:
         changes = _climb_log(log, len(targets))
         extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
         pcr, accepted, queries = changed_share(images, self.start), changes.offsets.diff(), self.steps.clone()
-        return Result(
-            images, targets, logits, first_success, pcr, accepted, queries, history, labels, config, extras
-        )
+        return Result(images, targets, logits, first_success, pcr, accepted, queries, history, labels, config, extras)
 
 
 def _entries(*columns: Any) -> Entries:
@@ -161,9 +156,7 @@ def _entries_of(wave: Wave) -> Entries:
     entries = _entries(rows[row], wave.steps.start + moment + 1, odds, marks[row, moment] == ACCEPTED_ON_TOP)
     if wave.steps.start:
         return entries
-    return np.concatenate(
-        [_entries(rows, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries]
-    )
+    return np.concatenate([_entries(rows, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries])
 
 
 def _message(rows: Tensor, steps: Tensor, odds: Tensor, log: list[Entries]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -21,10 +21,10 @@ class Status(NamedTuple):
     confidence: Tensor  # of each target; NaN until it has begun
 
 
-def progress_bar(progress: bool | None, total: int, initial: int = 0, unit: str = "queries") -> "tqdm[None]":  # type: ignore[type-var]
+def progress_bar(progress: bool | None, total: int, initial: int = 0, unit: str = "queries") -> Any:
     """By default, shown only on a terminal or in a notebook."""
     terminal = bool(sys.stderr and sys.stderr.isatty())
-    return tqdm(  # type: ignore[return-value]
+    return tqdm(
         total=total,
         initial=initial,
         unit=f" {unit}",

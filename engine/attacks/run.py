@@ -66,9 +66,7 @@ class Run:
         self.route, self.reason = Route("reference", "fp32"), "asked for"
         self._earlier: dict[str, Any] = {}
 
-    def resume(
-        self, job: Job, config: dict[str, Any], identity: dict[str, Any], budget: int
-    ) -> dict[str, Tensor]:
+    def resume(self, job: Job, config: dict[str, Any], identity: dict[str, Any], budget: int) -> dict[str, Tensor]:
         """The checkpoint's state, or none. `config` and `identity` are what must match it."""
         check_request(job, self.options.backend, self.options.precision)
         self.job, self._config, self._budget = job, config, budget
@@ -84,22 +82,21 @@ class Run:
             logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
         return state
 
-    def sample_objective(self, objective: Objective | None, targets: Tensor) -> dict[str, Any]:
-        """Its value on fixed logits tells two objectives apart, where their names may not."""
-        if objective is None:
-            return {}
-        logits = torch.arange(self.classifier.num_classes, device=self.device).float().sin()[None]
-        value = torch.as_tensor(objective(logits, targets[:1].to(self.device))).nan_to_num()
-        return {"the objective's value": {"sample": value.flatten().tolist()}}
+    def identify(self, targets: Tensor, objective: Objective | None) -> dict[str, Any]:
+        """The objective's value on fixed logits tells it from others, where its name may not."""
+        identity: dict[str, Any] = {"targets": targets.tolist()}
+        if objective and self.checkpoint:
+            logits = torch.arange(self.classifier.num_classes, device=self.device).float().sin()[None]
+            value = torch.as_tensor(objective(logits, targets[:1].to(self.device))).nan_to_num()
+            identity["the objective's value"] = {"sample": value.flatten().tolist()}
+        return identity
 
     def choose(self) -> Choice:
         """`auto` decides once: for all workers, and for a resumed run unless that grows or moves."""
         earlier, asked = self._earlier, (self.options.backend, self.options.precision)
         kept = (earlier.get("budget"), earlier.get("device")) == (self._budget, self.device.type)
         choice = self.build(*(earlier["route"] if kept else asked))
-        route, reason = self.workers.share(
-            {}, [choice.route, earlier["reason"] if kept else choice.explain()]
-        )[1]
+        route, reason = self.workers.share({}, [choice.route, earlier["reason"] if kept else choice.explain()])[1]
         self.route, self.reason = Route(*route), reason
         return choice if choice.route == self.route else self.build(*route)
 
@@ -191,9 +188,7 @@ class Run:
             "setup": self._ready - self._began,
             "search": (self._searched or time.perf_counter()) - self._ready,
         }
-        return {
-            name: seconds + self._earlier.get("timings", {}).get(name, 0) for name, seconds in own.items()
-        }
+        return {name: seconds + self._earlier.get("timings", {}).get(name, 0) for name, seconds in own.items()}
 
     def _record(self, stopped: str | None) -> dict[str, Any]:
         return self._config | {
@@ -221,9 +216,7 @@ def open_run(model: Model, options: Options) -> Iterator[Run]:
             scope.enter_context(torch.cuda.device(device))
         run = Run(as_classifier(model), device, options, began)
         if (given := options.checkpoint) is not None and run.workers.rank == 0:
-            run.checkpoint = scope.enter_context(
-                given if isinstance(given, Checkpoint) else Checkpoint(given)
-            )
+            run.checkpoint = scope.enter_context(given if isinstance(given, Checkpoint) else Checkpoint(given))
         scope.enter_context(evaluating(run.classifier.model))
         scope.enter_context(arithmetic(device, tf32=options.precision == "tf32"))
         yield run

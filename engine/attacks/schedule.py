@@ -65,7 +65,7 @@ class Schedule:
 
     def agree(self, stop: bool) -> bool:
         if self._workers.count == 1:
-            return stop
+            return bool(stop)
         return time.monotonic() >= self._next_exchange and self._exchange(stop)
 
     def status(self) -> Status:
@@ -115,4 +115,4 @@ class Schedule:
         self._next_exchange = time.monotonic() + _EXCHANGE_SECONDS
         stop, busy = functools.reduce(torch.logical_or, (message["flags"] for message in messages)).tolist()
         self._settled = not busy
-        return stop
+        return bool(stop)

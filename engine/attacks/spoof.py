@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..results.result import Result
 from ..results.store import digest_of
 from .ledger import Ledger, make_goal
 from .monitor import Callback
-from .run import CheckpointLike, Options, Run, open_run
+from .run import CheckpointLike, Options, open_run
 from .schedule import Schedule
 from .start import check_memory, start_images
 from .wave import Objective, Wave
@@ -113,17 +113,9 @@ def spoof(
         rows = ceil_div(len(streams.targets), run.workers.count)
         job = Job(classifier, run.device, rows, budget, batch_size, speculation)
         config = {"attack": "spoof", "T": budget, **ledger.settings(init, stop_at)}
-        if state := run.resume(job, config, _identity(run, ledger), budget):
+        identity = run.identify(streams.targets, objective) | {"the start images' hash": digest_of({"": ledger.start})}
+        if state := run.resume(job, config, identity, budget):
             ledger.restore(state, budget, rewind=not classifier.opaque)
         if backend == "reference":
             return run.supervise(Schedule(run, ledger, budget, algorithm_1, PlainModel(job.plain_logits)))
         return run.supervise(Schedule(run, ledger, budget, climb, run.choose().evaluator))
-
-
-def _identity(run: Run, ledger: Ledger) -> dict[str, Any]:
-    """What else a checkpoint must match."""
-    if run.checkpoint is None:
-        return {}
-    targets = ledger.streams.targets
-    identity = {"targets": targets.tolist(), "the start images' hash": digest_of({"start": ledger.start})}
-    return identity | run.sample_objective(ledger.goal.objective, targets)

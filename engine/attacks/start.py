@@ -15,14 +15,16 @@ from ..results.pixels import pack
 INITS = ("black", "white", "random")
 
 
-def check_memory(rows: int, shape: tuple[int, ...], classes: int) -> None:
+def check_memory(rows: int, shape: tuple[int, ...], classes: int, population: int = 0) -> None:
     """Refuse a job whose result would not fit: its images as floats and as bytes, logits and history."""
     needed = rows * (5 * math.prod(shape) + 20 * classes + 2_000)
+    if population:  # genes of the elites and the children, and each child's score for each cell
+        needed += (rows + population) * (3 * math.prod(shape) + 20_000) + population * (24 * rows + 8 * classes)
     available = psutil.virtual_memory().available
     if needed > available:
         raise SpoofError(
             f"the results of {rows:,} targets need {needed / 1e9:,.1f} GB of memory, and "
-            f"{available / 1e9:,.1f} GB are free: split the targets over several runs"
+            f"{available / 1e9:,.1f} GB are free: take fewer at a time"
         )
 
 
@@ -48,15 +50,11 @@ def _given_images(init: Any, shape: tuple[int, ...], rows: int) -> Tensor:
     try:
         given = torch.as_tensor(init).detach()
     except (TypeError, RuntimeError, ValueError) as error:
-        raise SpoofError(
-            f"init must be {', '.join(INITS)} or a tensor, not a {type(init).__name__}"
-        ) from error
+        raise SpoofError(f"init must be {', '.join(INITS)} or a tensor, not a {type(init).__name__}") from error
     if given.shape not in (shape, (1, *shape), (rows, *shape)):
         raise SpoofError(f"start images must be shaped {shape} or {(rows, *shape)}, not {tuple(given.shape)}")
     images = given.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1, *shape)
     low, high = map(float, images.aminmax())
     if not 0 <= low <= high <= 1:
-        raise SpoofError(
-            f"start images must lie in [0, 1], not normalised; these span {low:.4g} to {high:.4g}"
-        )
+        raise SpoofError(f"start images must lie in [0, 1], not normalised; these span {low:.4g} to {high:.4g}")
     return images

@@ -90,11 +90,7 @@ def read_labels(path: Path) -> list[str]:
             listed = [by_index[str(index)] for index in range(len(listed))]
         labels = [(name[-1] if isinstance(name, list) else name).strip() for name in listed]
     except (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise SpoofError(
-            f"cannot read class names from {path}, which must be UTF-8: {cause_of(error)}"
-        ) from error
+        raise SpoofError(f"cannot read class names from {path}, which must be UTF-8: {cause_of(error)}") from error
     if "" in labels:
-        raise SpoofError(
-            f"{path} has no name for class {labels.index('')}: remove the blank line, or fill it"
-        )
+        raise SpoofError(f"{path} has no name for class {labels.index('')}: remove the blank line, or fill it")
     return labels

@@ -24,7 +24,8 @@ BACKENDS = ("auto", "reference", "eager", "compile", "onnx", "delta")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 _LOST_GAIN_LIMIT = 0.002  # for a precision that the user did not ask for
-_PAYBACK = 3  # a path is tried if it might save this many times what it takes to set up
+_HEADROOM = {"eager": 4, "onnx": 2.5, "compile": 2.5, "delta": 8}  # over the eager path timed so far
+_PAYBACK = 1.5  # a path is tried if it might save this many times what it takes to set up
 _PROMISING = 1.3  # the likely speed-up at which a delta plan is worth building and timing
 _PROBING_SHARE = 0.02  # of a run that already has a delta path, to spend on trying a rival
 _SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
@@ -49,11 +50,7 @@ class Choice:
     reason: str
 
     def explain(self) -> str:
-        return (
-            f"{self.evaluator.note}; {self.reason}"
-            if isinstance(self.evaluator, DeltaEvaluator)
-            else self.reason
-        )
+        return f"{self.evaluator.note}; {self.reason}" if isinstance(self.evaluator, DeltaEvaluator) else self.reason
 
 
 def check_request(job: Job, backend: str, precision: str) -> None:
@@ -69,11 +66,7 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         raise SpoofError("only the delta back end has fp8")
     if precision in ("tf32", "fp8") and not uses_triton(job.device):
         raise SpoofError(f"precision {precision} needs a CUDA device")
-    if (
-        precision == "fp8"
-        and job.device.type == "cuda"
-        and torch.cuda.get_device_capability(job.device) < (8, 9)
-    ):
+    if precision == "fp8" and job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) < (8, 9):
         raise SpoofError(
             f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
         )
@@ -112,9 +105,7 @@ def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = 
     """Build and check a path. One `on_trial` must also show that its precision decides well."""
     try:
         evaluator = (
-            _delta(job, route.precision, if_promising)
-            if route.backend == "delta"
-            else DenseEvaluator(job, *route)
+            _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
         )
         if route != ("eager", "fp32") and not job.classifier.opaque:
             lost = check(job, evaluator, route.precision, proposals=1024 if on_trial else 4)
@@ -136,36 +127,27 @@ def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
 
 def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
     best = Choice(_start(job, Route("eager", exact)), Route("eager", exact), "the run is too short to tune")
-    queries = job.rows * job.steps
-    if queries < _SHORT_RUN * job.in_flight:
+    if job.rows * job.steps < _SHORT_RUN * job.in_flight:
         return best
-    rates = {best.route: measure_rate(job, best.evaluator)}
-    notes = []
+    rates, notes = {best.route: measure_rate(job, best.evaluator)}, []
     for route in _candidates(job, exact, tries_half):
         half = route.precision != exact
         if tries_half and route.backend == "compile" and half != (Route("eager", "fp16") in rates):
             continue  # eager has shown which precision to compile
-        saving = queries / rates[best.route] - queries / _hoped_rate(route, rates, job)
-        if saving < _PAYBACK * _setup_seconds(route, job):
+        if not _worth_trying(route, best.route, rates, job):
             notes.append(f"{route} would not repay its set-up")
             continue
-        if (
-            route.backend == "compile"
-            and best.route.backend == "delta"
-            and _setup_seconds(route, job) > _PROBING_SHARE * queries / rates[best.route]
-        ):
-            notes.append(f"{route} would take too long to try")
-            continue
+        in_flight = job.in_flight
         try:
             evaluator = _start(job, route, on_trial=half, if_promising=True)
             rates[route] = measure_rate(job, evaluator)
-        except SpoofError as error:
+        except (SpoofError, torch.OutOfMemoryError) as error:
             notes.append(cause_of(error))
             logger.info("%s", notes[-1])
-            continue
-        if rates[route] > 1.03 * rates[best.route]:  # a margin, so that noise seldom decides
-            best = Choice(evaluator, route, "")
-        del evaluator
+        else:
+            if rates[route] > 1.03 * rates[best.route]:  # a margin, so that noise seldom decides
+                best, in_flight = Choice(evaluator, route, ""), job.in_flight
+        evaluator, job.in_flight = best.evaluator, in_flight  # frees a loser's memory
     timed = ", ".join(f"{route} {rate:,.0f}" for route, rate in rates.items())
     best.reason = "; ".join([f"queries/s when probed: {timed}", *notes])
     return best
@@ -173,26 +155,31 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
 
 def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
     if not uses_triton(job.device):
-        return [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32") + [Route("compile", exact)]
-    if tries_half:
-        return [Route(backend, "fp16") for backend in ("eager", "delta", "compile")] + [
-            Route("compile", exact)
-        ]
-    return [Route("delta", exact)] * (exact in STORAGE) + [Route("compile", exact)]
+        routes = [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32")
+    elif tries_half:
+        routes = [Route(backend, "fp16") for backend in ("eager", "delta", "compile")]
+    else:
+        routes = [Route("delta", exact)] * (exact in STORAGE)
+    return [
+        route for route in (*routes, Route("compile", exact)) if not (job.whole_images and route.backend == "delta")
+    ]
 
 
-def _hoped_rate(route: Route, rates: dict[Route, float], job: Job) -> float:
-    """The most that a path is likely to reach, going by those that were timed."""
-    optimised = [rate for known, rate in rates.items() if known.backend in ("onnx", "compile")]
-    if optimised and route.backend != "delta":
-        return 1.2 * max(optimised)
-    eager = max(rate for known, rate in rates.items() if known.backend == "eager")
-    return eager * {"eager": 4, "delta": 8}.get(route.backend, 2.5)
+def _worth_trying(route: Route, best: Route, rates: dict[Route, float], job: Job) -> bool:
+    queries, setup = job.rows * job.steps, _setup_seconds(route, job)
+    seconds = queries / rates[best]
+    if best.backend == "delta" and route.backend == "compile" and setup > _PROBING_SHARE * seconds:
+        return False
+    # The most that it is likely to reach, going by those that were timed.
+    hoped = _HEADROOM[route.backend] * max(rate for known, rate in rates.items() if known.backend == "eager")
+    if route.backend == "compile":
+        hoped = min([hoped, *(1.2 * rate for known, rate in rates.items() if known.backend == "onnx")])
+    return seconds - queries / hoped >= _PAYBACK * setup
 
 
 def _setup_seconds(route: Route, job: Job) -> float:
-    """Rough costs on two cores, from the number of modules and the size of the weights."""
-    costs = {"eager": (0.2, 0, 1), "delta": (0.3, 0.005, 2), "onnx": (2, 0.015, 8), "compile": (12, 0.1, 10)}
+    """Rough costs, from the number of modules and the size of the weights."""
+    costs = {"eager": (0.2, 0, 1), "delta": (0.1, 0.005, 2), "onnx": (1, 0.015, 8), "compile": (12, 0.1, 10)}
     if uses_triton(job.device):  # kernels must be compiled
         costs |= {"delta": (10, 0.05, 2), "compile": (20, 0.2, 10)}
     fixed, per_module, per_gigabyte = costs[route.backend]

@@ -32,8 +32,7 @@ class DenseEvaluator:
         self._normalise = classifier.normalise
         self._plane = classifier.input_shape[1] * classifier.input_shape[2]
         self._scaling = classifier.mean and [
-            torch.tensor(values, dtype=torch.float32, device=job.device)
-            for values in (classifier.mean, classifier.std)
+            torch.tensor(values, dtype=torch.float32, device=job.device) for values in (classifier.mean, classifier.std)
         ]
 
     def begin(self, images: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ class Job:
     steps: int
     batch_size: int | None = None
     speculation: int | None = None
+    whole_images: bool = False  # each query is a new image, not a change of one value
     probe_queries: int = 0  # images scored to check and time back ends
     in_flight: int = 1  # the batch of the evaluator that was built last
 

@@ -62,9 +62,7 @@ def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> flo
     if error > _TOLERANCE[precision]:
         raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
     targets = torch.arange(rows, device=job.device) % job.classifier.num_classes
-    gain, true_gain = (
-        target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true)
-    )
+    gain, true_gain = (target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true))
     return lost_gain(gain, true_gain)
 
 

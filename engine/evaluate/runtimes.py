@@ -106,7 +106,7 @@ def _network_for(job: Job, dtype: torch.dtype) -> Network:
         head.load_state_dict(job.network.get_submodule(name).state_dict(), assign=True)
         head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
     with contextlib.suppress(RuntimeError):  # 3-D convolutions have no such layout
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
     try:
         network(job.blank(1).to(dtype))
     except RuntimeError:  # the last linear layer feeds others

@@ -105,13 +105,9 @@ class Classifier:
         mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (images - mean) / std
 
-    def network(
-        self, device: torch.device, dtype: torch.dtype = torch.float32, private: bool = False
-    ) -> Network:
+    def network(self, device: torch.device, dtype: torch.dtype = torch.float32, private: bool = False) -> Network:
         """Run it inside `evaluating(classifier.model)`: it may be the user's own module."""
-        model = (
-            converted(self.model, device, dtype, private) if isinstance(self.model, nn.Module) else self.model
-        )
+        model = converted(self.model, device, dtype, private) if isinstance(self.model, nn.Module) else self.model
         return Network(model, self.reading, self.edits_input)
 
     def describe(self) -> dict[str, Any]:
@@ -141,13 +137,9 @@ class Classifier:
         """Run a few images twice, to learn how to read the model and whether it can be climbed."""
         noise = torch.rand((1, *self.input_shape), generator=torch.Generator().manual_seed(0), device=CPU)
         device = self.home or CPU
-        images = self.normalise(
-            torch.cat([0 * noise, noise.mul(255).round() / 255]).to(device, torch.float32)
-        )
+        images = self.normalise(torch.cat([0 * noise, noise.mul(255).round() / 255]).to(device, torch.float32))
         self.probe_queries = 2 * len(images)
-        model = (
-            converted(self.model, device, torch.float32) if isinstance(self.model, nn.Module) else self.model
-        )
+        model = converted(self.model, device, torch.float32) if isinstance(self.model, nn.Module) else self.model
         with evaluating(self.model), arithmetic(device):
             handed = images.clone()
             output = self._first_call(model, handed)
@@ -198,11 +190,7 @@ def summarise_model(model: dict[str, Any]) -> str:
         return ", ".join(f"{value:.4g}" for value in values)
 
     weights = f"weights {model['weights_sha256'][:12]}" if model["weights_sha256"] else "weights not visible"
-    scaling = (
-        f"mean ({numbers(model['mean'])}), std ({numbers(model['std'])})"
-        if model["mean"]
-        else "not normalised"
-    )
+    scaling = f"mean ({numbers(model['mean'])}), std ({numbers(model['std'])})" if model["mean"] else "not normalised"
     shape = "×".join(map(str, model["input_shape"]))
     return f"{model['name']} ({weights}): {model['classes']:,} classes, input {shape}, {scaling}"
 
@@ -217,11 +205,10 @@ def _obtain(model: Model, weights: str | os.PathLike[str] | None, num_classes: i
         raise SpoofError("this is a Classifier already: give the options where it is made")
     if isinstance(model, type) or not callable(model):
         raise SpoofError(f"the model must be a name, a path, a module or a function, not {model!r:.80}")
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
-        model, "_orig_mod"
-    ):
-        model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[union-attr]
-    return Loaded(model, getattr(model, "__name__", type(model).__name__))
+    inner: Any = model
+    while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
+        inner = inner._orig_mod if hasattr(inner, "_orig_mod") else inner.module
+    return Loaded(inner, getattr(inner, "__name__", type(inner).__name__))
 
 
 def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -235,7 +222,7 @@ def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _normalisation(
     facts: Facts, mean: PerChannel, std: PerChannel, normalize: str | bool, channels: int
-) -> tuple[tuple[float, ...], tuple[float, ...]] | tuple[None, None]:
+) -> tuple[tuple[float, ...] | None, tuple[float, ...] | None]:
     if normalize not in ("auto", "imagenet", False):
         raise SpoofError(f'normalize must be "auto", "imagenet" or False, not {normalize!r}')
     if mean is not None or std is not None:
@@ -254,9 +241,7 @@ def _normalisation(
     means, stds = (torch.as_tensor(v, dtype=torch.float64).flatten().tolist() for v in (mean, std))
     means, stds = (values * channels if len(values) == 1 else values for values in (means, stds))
     if not len(means) == len(stds) == channels:
-        raise SpoofError(
-            f"mean and std have {len(means)} and {len(stds)} values for {channels} input channels"
-        )
+        raise SpoofError(f"mean and std have {len(means)} and {len(stds)} values for {channels} input channels")
     if not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
         raise SpoofError(f"mean must be finite and std above 0, not {means} and {stds}")
     return tuple(means), tuple(stds)

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,19 @@ def short_name(label: str) -> str:
     return label.split(",")[0]
 
 
+def as_list(targets: Any) -> list[Any]:
+    listed = targets.tolist() if hasattr(targets, "tolist") else targets
+    if isinstance(listed, str) or not isinstance(listed, Iterable):
+        return [listed]
+    return list(itertools.islice(listed, MAX_TARGETS + 1))
+
+
 def resolve_targets(targets: Targets, labels: Sequence[str]) -> Tensor:
     """Class indices, in the order given. None means every class."""
     if targets is None:
         return torch.arange(len(labels), device="cpu")
-    listed: Any = targets.tolist() if hasattr(targets, "tolist") else targets
-    if isinstance(listed, str) or not isinstance(listed, Iterable):
-        listed = [listed]
     indices = []
-    for target in listed:
+    for target in as_list(targets):
         index = _find(target, labels) if isinstance(target, str) else whole_number("a target", target, 0)
         if index >= len(labels):
             raise SpoofError(f"target {index} is out of range: the classes are 0 to {len(labels) - 1}")

@@ -62,9 +62,7 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
             raise SpoofError(f"the model file {path} does not exist")
         return Loaded(OnnxModel(path), path.name)
     if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
-        raise SpoofError(
-            f"{name} holds weights, not a model: name the architecture and pass the file as weights"
-        )
+        raise SpoofError(f"{name} holds weights, not a model: name the architecture and pass the file as weights")
     if (path / "config.json").is_file():
         return Loaded(_from_config(path / "config.json", str(path), "local-dir", pretrained, head), path.name)
     if "/" not in name:
@@ -83,9 +81,7 @@ def _fetching(name: str) -> Iterator[None]:
     except SpoofError:
         raise
     except Exception as error:
-        raise DownloadError(
-            f"cannot download {name}; check the name and the network: {cause_of(error)}"
-        ) from error
+        raise DownloadError(f"cannot download {name}; check the name and the network: {cause_of(error)}") from error
 
 
 def _lenet(variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
@@ -103,9 +99,7 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
     architecture, known = architecture.lower(), models.list_models(models)
     if architecture not in known:
         close = difflib.get_close_matches(architecture, [*known, "lenet"])
-        hint = (
-            f"did you mean {' or '.join(close)}?" if close else "see `spoof run --help` for what MODEL can be"
-        )
+        hint = f"did you mean {' or '.join(close)}?" if close else "see `spoof run --help` for what MODEL can be"
         raise SpoofError(f"no model, file or saved model folder is named {architecture!r}: {hint}")
     if variant == RANDOM or not pretrained:
         model = models.get_model(architecture, **head)
@@ -115,9 +109,7 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
     choices = models.get_model_weights(architecture).__members__
     variant = variant or next(iter(choices))
     if variant not in choices:
-        raise SpoofError(
-            f"{architecture} has no weights {variant!r}: choose from {', '.join([*choices, RANDOM])}"
-        )
+        raise SpoofError(f"{architecture} has no weights {variant!r}: choose from {', '.join([*choices, RANDOM])}")
     chosen = choices[variant]
     with _fetching(f"{architecture}:{chosen.name}"), contextlib.redirect_stdout(sys.stderr):
         # Fetched here first, so that torchvision's own call finds a file that is known to hold only tensors.
@@ -125,13 +117,10 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
         model = models.get_model(architecture, weights=chosen)
     transforms = chosen.transforms()
     side = transforms.crop_size[0]
-    return Loaded(
-        model, f"{architecture}:{chosen.name}", Facts((3, side, side), transforms.mean, transforms.std)
-    )
+    return Loaded(model, f"{architecture}:{chosen.name}", Facts((3, side, side), transforms.mean, transforms.std))
 
 
-def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> nn.Module:
-    model: nn.Module
+def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> Any:
     try:
         if "architecture" in json.loads(config.read_bytes()):
             model = require("timm", "hub").create_model(f"{source}:{name}", pretrained=pretrained, **head)
@@ -159,9 +148,7 @@ def _transformers_model(name: str, pretrained: bool, head: dict[str, int]) -> An
             settings.disable_progress_bar()
         model, report = classifiers.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill these at random
-        raise SpoofError(
-            f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:3])}"
-        )
+        raise SpoofError(f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:3])}")
     return model
 
 

@@ -36,9 +36,7 @@ def tensors_of(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def converted(
-    module: nn.Module, device: torch.device, dtype: torch.dtype, private: bool = False
-) -> nn.Module:
+def converted(module: nn.Module, device: torch.device, dtype: torch.dtype, private: bool = False) -> nn.Module:
     """The module on that device and in that type: itself if it already is, else a copy.
 
     A `private` copy shares the weights' memory, but they can be rebound without touching the original.

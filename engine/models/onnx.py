@@ -48,9 +48,7 @@ class OnnxModel:
         """An N×C×H×W batch in the file's layout and type, with room for whole fixed-size batches."""
         count += -count % (self.fixed_batch or 1)
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return torch.empty(
-            (count, *shape), dtype=self.dtype, device=self.device, memory_format=layout
-        ).zero_()
+        return torch.empty((count, *shape), dtype=self.dtype, device=self.device, memory_format=layout).zero_()
 
     def bind(self, batch: Tensor, output: str, scores: Tensor) -> Callable[[], None]:
         """A call that runs the model on a batch from `allocate` and writes that output into `scores`."""
@@ -59,9 +57,7 @@ class OnnxModel:
         bindings = []
         for images, rows in zip(self._as_stored(batch).split(size), scores.split(size), strict=True):
             binding = self._session.io_binding()
-            binding.bind_input(
-                self._input, *place, _NUMPY_TYPES[images.dtype], images.shape, images.data_ptr()
-            )
+            binding.bind_input(self._input, *place, _NUMPY_TYPES[images.dtype], images.shape, images.data_ptr())
             binding.bind_output(output, *place, _NUMPY_TYPES[rows.dtype], rows.shape, rows.data_ptr())
             bindings.append(binding)
 
@@ -118,9 +114,7 @@ def _open_session(path: Path, device: torch.device, stream: torch.cuda.Stream | 
     providers: list[Any] = ["CPUExecutionProvider"]
     if stream:
         if not has_cuda_provider():
-            raise SpoofError(
-                'ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"'
-            )
+            raise SpoofError('ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"')
         cuda = {"device_id": device.index, "user_compute_stream": stream.cuda_stream, "use_tf32": int(tf32)}
         providers.insert(0, ("CUDAExecutionProvider", {name: str(value) for name, value in cuda.items()}))
     try:

@@ -57,9 +57,7 @@ def torchvision_facts(model: nn.Module) -> Facts:
     facts = Facts((getattr(_weighted_layers(model)[0], "in_channels", 3), side, side))
     if head_width(model) == 1000 and facts.input_shape == (3, side, side):
         facts.mean, facts.std = IMAGENET_MEAN, IMAGENET_STD
-        facts.notice = (
-            f"Using ImageNet's mean and std for torchvision's {name}; normalize=False turns that off."
-        )
+        facts.notice = f"Using ImageNet's mean and std for torchvision's {name}; normalize=False turns that off."
     else:
         facts.doubt = f"this {name} is not the 1,000-class colour original, so its preprocessing is unknown"
     return facts

@@ -30,9 +30,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         ) from error
     except Exception as error:
         raise SpoofError(f"cannot read the weights in {path}: {cause_of(error)}") from error
-    while isinstance(state, Mapping) and (
-        keys := [k for k in _CONTAINERS if isinstance(state.get(k), Mapping)]
-    ):
+    while isinstance(state, Mapping) and (keys := [k for k in _CONTAINERS if isinstance(state.get(k), Mapping)]):
         state = state[keys[0]]
     if not (isinstance(state, Mapping) and state and all(isinstance(v, Tensor) for v in state.values())):
         raise SpoofError(f"{path} holds no state dict, at its top or under {', '.join(_CONTAINERS)}")

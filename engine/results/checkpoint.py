@@ -27,9 +27,7 @@ class Checkpoint:
     With `replace`, a checkpoint that is finished, damaged or from other settings gives way to the new run.
     """
 
-    def __init__(
-        self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False) -> None:
         if every is not None and not every >= 0:
             raise SpoofError(f"the checkpoint interval must be 0 seconds or more, not {every}")
         self.folder, self._every, self._replace = Path(folder).expanduser(), every, replace

@@ -40,9 +40,7 @@ def check_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def save_result(
-    result: Result, tensors: dict[str, Tensor], folder: str | os.PathLike[str], overwrite: bool
-) -> None:
+def save_result(result: Result, tensors: dict[str, Tensor], folder: str | os.PathLike[str], overwrite: bool) -> None:
     path = check_folder(folder, overwrite)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -80,6 +78,4 @@ def _write_views(result: Result, folder: Path) -> None:
     write_csv(folder / "results.csv", records(result))
     write_images(result, folder / "images")
     write_gallery(result, folder)
-    (folder / "config.json").write_text(
-        json.dumps({"format": FORMAT_VERSION, **result.config}, indent=2) + "\n"
-    )
+    (folder / "config.json").write_text(json.dumps({"format": FORMAT_VERSION, **result.config}, indent=2) + "\n")

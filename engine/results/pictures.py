@@ -52,9 +52,7 @@ def _page(images: Tensor, rows: list[dict[str, Any]]) -> Image.Image:
     size = (math.ceil(width * zoom / shrink), math.ceil(height * zoom / shrink))
     cell = (max(size[0], _TILE) + _GAP, size[1] + _CAPTION + _GAP)
     columns = min(len(rows), max(5, math.ceil(math.sqrt(len(rows)))))
-    page = Image.new(
-        "RGB", (columns * cell[0] + _GAP, math.ceil(len(rows) / columns) * cell[1] + _GAP), "white"
-    )
+    page = Image.new("RGB", (columns * cell[0] + _GAP, math.ceil(len(rows) / columns) * cell[1] + _GAP), "white")
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(14)
     for number, (image, row) in enumerate(zip(images, rows, strict=True)):
         left, top = _GAP + number % columns * cell[0], _GAP + number // columns * cell[1]

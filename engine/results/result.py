@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..kernels.genomes import Genomes
 from ..kernels.pixel import make_streams, whole_number
 from ..models.classifier import summarise_model
 from . import files, tables
@@ -45,23 +46,24 @@ class Result:
 
     @property
     def predicted(self) -> Tensor:
-        return self.logits.argmax(1)
+        return self.logits.argmax(1).where(~self.logits.isnan().any(1), -1)
 
     @property
     def success(self) -> Tensor:
-        return (self.predicted == self.targets) & ~self.confidence.isnan()
+        return self.predicted == self.targets
+
+    @property
+    def genomes(self) -> Genomes | None:
+        """CPPN-Fool's elites, for `render_cppn`."""
+        return Genomes.from_tensors(self.extras) if self.config["attack"] == "cppn" else None
 
     def images_at(self, step: int) -> Tensor:
         """The images as they stood after `step` queries each; 0 gives the start images."""
         if "log_steps" not in self.extras:
             raise SpoofError(f"only SPOOF climbs can be replayed; this is {self.config['attack']}")
         step = whole_number("step", step, 0, self.config["T"])
-        streams = make_streams(
-            self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"]
-        )
-        start = (
-            unpack(self.extras["start"]).expand_as(self.images).clone(memory_format=torch.contiguous_format)
-        )
+        streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
+        start = unpack(self.extras["start"]).expand_as(self.images).clone(memory_format=torch.contiguous_format)
         return ClimbLog(self.extras["log_steps"], self.extras["log_offsets"]).replay_(start, streams, step)
 
     def summary(self, rows: int = 20) -> str:
@@ -94,9 +96,7 @@ class Result:
         return len(self.targets)
 
     def __repr__(self) -> str:
-        return (
-            f"<Result of {self.config['attack']} on {self.config['model']['name']}: {tables.headline(self)}>"
-        )
+        return f"<Result of {self.config['attack']} on {self.config['model']['name']}: {tables.headline(self)}>"
 
 
 def confidence_in(logits: Tensor, targets: Tensor) -> Tensor:

@@ -19,9 +19,7 @@ FORMAT_VERSION = 1
 def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
-    tensors = {
-        name: t if name in owners else t.clone() for name, t in tensors.items()
-    }  # none may share memory
+    tensors = {name: t if name in owners else t.clone() for name, t in tensors.items()}  # none may share memory
     text = json.dumps(notes)
     metadata = {
         "kind": kind,

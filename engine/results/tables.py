@@ -14,6 +14,7 @@ from ..models.labels import short_name
 if TYPE_CHECKING:
     from .result import Result
 
+_STOPS = {"signal": "an interruption", "callback": "the callback", "error": "an error"}
 _COLUMNS = ("confidence", "predicted", "success", "first_success", "pcr", "accepted", "queries")
 
 
@@ -34,8 +35,8 @@ def headline(result: Result) -> str:
 
 def summary_lines(result: Result, rows: int) -> list[str]:
     def name(index: int) -> str:
-        label = printable(short_name(result.labels[index]))
-        return label if label == str(index) else f"{index} {label}"
+        label = printable(short_name(result.labels[index])) if index >= 0 else "unscored"
+        return label if label == str(index) or index < 0 else f"{index} {label}"
 
     table = [
         [
@@ -51,6 +52,7 @@ def summary_lines(result: Result, rows: int) -> list[str]:
     config, seconds = result.config, result.config["timings"]
     headers = ("target", "confidence", "top-1", "first top-1", "PCR", "accepted")
     queries = int(result.queries.sum())
+    rate = queries / max(seconds["search"], 1e-9)
     return [
         f"{config['attack']}, seed {config['seed']}, on {config['device']}: "
         f"{config['backend']} {config['precision']} ({config['backend_reason']})",
@@ -59,7 +61,8 @@ def summary_lines(result: Result, rows: int) -> list[str]:
         *([f"… and {len(result) - rows:,} more"] if len(result) > rows else []),
         "",
         headline(result),
-        f"{queries:,} queries in {seconds['search']:.1f} s ({queries / max(seconds['search'], 1e-9):,.0f} a second), "
+        *([f"Stopped early, by {_STOPS[config['stopped']]}."] if config["stopped"] else []),
+        f"{queries:,} queries in {seconds['search']:.1f} s ({rate:,.0f} a second), "
         f"after {seconds['setup']:.1f} s of set-up",
     ]
 

@@ -118,9 +118,7 @@ def format_report(report: dict[str, Any]) -> str:
     )
 
 
-def time_passes(
-    run: Callable[[], object], size: int, seconds: float, device: torch.device
-) -> dict[str, float]:
+def time_passes(run: Callable[[], object], size: int, seconds: float, device: torch.device) -> dict[str, float]:
     for _ in range(2):
         run()
     marks = [(clock(device), 0.0)]
@@ -143,11 +141,7 @@ def _measure(name: str, setup: Setup, starts: dict[str, dict[str, Any]], threads
     torch.set_num_threads(threads)
     device, classifier = resolve_device(setup.device), Classifier(**setup.classifier)
     try:
-        row = (
-            _peer(name, classifier, setup, device)
-            if name in PEERS
-            else _ours(name, classifier, setup, starts)
-        )
+        row = _peer(name, classifier, setup, device) if name in PEERS else _ours(name, classifier, setup, starts)
     except Exception as error:  # one row's failure must not cost the others
         return {"row": name, "skipped": cause_of(error)}
     return {"row": name, **row, "peak_bytes": _peak_bytes(device)}
@@ -169,17 +163,13 @@ def _peer(name: str, classifier: Classifier, setup: Setup, device: torch.device)
     with isolated(), arithmetic(device, tf32=precision == "tf32"):
         passes = passes_of(name, Job(classifier, device, setup.targets or 1, 1, setup.batch_size), precision)
         warm_up = time.perf_counter() - began
-        trials = {
-            size: time_passes(run, size, setup.seconds / 5, device)["rate"] for size, run in passes.items()
-        }
+        trials = {size: time_passes(run, size, setup.seconds / 5, device)["rate"] for size, run in passes.items()}
         size = max(trials, key=trials.__getitem__)
         timing = time_passes(passes[size], size, setup.seconds, device)
     return {"path": f"{precision}, batch {size}", "early": timing, "warm_up_seconds": warm_up}
 
 
-def _ours(
-    backend: str, classifier: Classifier, setup: Setup, starts: dict[str, dict[str, Any]]
-) -> dict[str, Any]:
+def _ours(backend: str, classifier: Classifier, setup: Setup, starts: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Through `spoof`, with the paper's T so that `auto` chooses as for a real run, stopped by a callback."""
     row: dict[str, Any] = {}
     for phase, start in starts.items():

@@ -44,9 +44,7 @@ def passes_of(peer: str, job: Job, precision: str) -> Passes:
         return {size: plain_loop(job, size)}
     backend = peer.removeprefix("bare-")
     one_size = on_gpu or job.batch_size or backend == "compile"
-    sizes = (
-        [min(usual, job.rows) if on_gpu else usual] if one_size else [max(usual // 2, 1), usual, 2 * usual]
-    )
+    sizes = [min(usual, job.rows) if on_gpu else usual] if one_size else [max(usual // 2, 1), usual, 2 * usual]
     runtime = RUNTIMES[backend](job, precision, max(sizes))
     images = job.classifier.normalise(probe_images(job, len(runtime.batch)))
     runtime.batch.copy_(cast_values(images, runtime.batch.dtype))

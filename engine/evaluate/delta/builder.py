@@ -22,9 +22,7 @@ class Map(NamedTuple):
 
 
 class Builder:
-    def __init__(
-        self, shape: tuple[int, ...], mean: tuple[float, ...] | None, std: tuple[float, ...] | None
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], mean: tuple[float, ...] | None, std: tuple[float, ...] | None) -> None:
         self.stages = [Stage(Kind.INPUT, shape)]
         if mean and std:
             means, stds = (torch.tensor(values, dtype=torch.float64, device="cpu") for values in (mean, std))

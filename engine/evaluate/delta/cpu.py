@@ -1,27 +1,16 @@
 """Hands a plan to the C++ executor in csrc/delta/."""
 
-import os
-
 import torch
 from torch import Tensor
 
 from ... import _native
-from ...errors import SpoofError
 from ...kernels.activation import FUNCTIONS, Activation
 from ...kernels.dispatch import buffers
+from ...kernels.studio import instruction_set
 from ...models.modes import CPU
 from .plan import Kind, Plan, channel_vector
 
 _VECTOR = 16  # channels that the kernels take at once
-
-
-def instruction_set() -> str:
-    """The best that this processor has, unless SPOOF_SIMD names another."""
-    available: list[str] = _native.instruction_sets()
-    chosen = os.environ.get("SPOOF_SIMD", available[0])
-    if chosen not in available:
-        raise SpoofError(f"SPOOF_SIMD is {chosen!r}, but this processor runs {', '.join(available)}")
-    return chosen
 
 
 def borrow_bases(plan: Plan) -> None:
@@ -76,8 +65,6 @@ class CpuExecutor:
     def _read(self, count: int, base: bool, delta: bool) -> list[Tensor]:
         outputs = []
         for number in self._plan.outputs:
-            outputs.append(
-                torch.empty((count, *self._plan.stages[number].shape), dtype=torch.float32, device=CPU)
-            )
+            outputs.append(torch.empty((count, *self._plan.stages[number].shape), dtype=torch.float32, device=CPU))
             self.native.read(number, base, delta, outputs[-1].numpy())
         return outputs

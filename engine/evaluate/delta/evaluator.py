@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ...kernels.advance import Kept
 from ...kernels.dispatch import uses_triton
+from ...kernels.studio import instruction_set
 from ..job import Job
 from ..probe import probe_images
 from ..protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
-from .cpu import CpuExecutor, borrow_bases, instruction_set
+from .cpu import CpuExecutor, borrow_bases
 from .gpu import GpuExecutor
 from .gpu_memory import bytes_needed
 from .plan import Plan
@@ -79,9 +80,7 @@ class DeltaEvaluator:
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         rows = int(climbing.count_nonzero())
-        return self._fixed_depth or best_depth(
-            rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH)
-        )
+        return self._fixed_depth or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
@@ -126,7 +125,7 @@ def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
         and (before := stages[stage.sources[0]].activation)
         and before.name in ("relu", "clamp")
     )
-    ours = 1.4 * (
-        plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros
-    ) + 40 * _values_in_flight(plan)
+    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros) + 40 * _values_in_flight(
+        plan
+    )
     return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours

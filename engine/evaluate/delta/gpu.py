@@ -23,13 +23,11 @@ class GpuExecutor:
     def __init__(self, plan: Plan, precision: str, rows: int, slots: int, samples: Tensor) -> None:
         """`samples` are images on the device, to measure how large differences get."""
         self.plan, self.precision, self.device = plan, precision, samples.device
-        self._layout, self.buffers = allocate(
-            plan, precision, measure_units(plan, samples), rows, slots, self.device
-        )
+        self._layout, self.buffers = allocate(plan, precision, measure_units(plan, samples), rows, slots, self.device)
         self._windows = [largest_window(plan, number) for number in range(len(plan.stages))]
         self._work = [self._prepare(number, stage) for number, stage in enumerate(plan.stages)]
         self.tilings: dict[int, Tiling] = {
-            number: tiling_for(self.layer_key(number), work.weights.dtype, self.device)
+            number: tiling_for(self.layer_key(number), self.operand_type(number), self.device)
             for number, work in enumerate(self._work)
             if isinstance(work, Filter)
         }
@@ -74,6 +72,11 @@ class GpuExecutor:
             ready = operation._replace(second=self._proposals) if stage.kind is Kind.INPUT else operation
             channelwise_(out, ready, addend, stage.activation, *sizes)
 
+    def operand_type(self, number: int) -> torch.dtype:
+        """What a convolution multiplies."""
+        source = self.buffers[self.plan.stages[number].sources[0]]
+        return STORAGE[self.precision] if source.coarse is None else torch.float8_e4m3fn
+
     def layer_key(self, number: int) -> str:
         """Names a convolution's shape, for its tuned tiling."""
         stage = self.plan.stages[number]
@@ -85,21 +88,16 @@ class GpuExecutor:
         scale = channel_vector(stage.scale, 1.0, stage, self.device)
         if stage.kind is Kind.CONVOLUTION:
             assert stage.weight is not None
-            dtype = STORAGE[self.precision] if sources[0].coarse is None else torch.float8_e4m3fn
+            dtype = self.operand_type(number)
             geometry = (*stage.stride, *stage.padding, *stage.dilation)
-            return pack_filter(
-                stage.weight.to(self.device), scale, stage.groups, geometry, sources[0], out, dtype
-            )
+            return pack_filter(stage.weight.to(self.device), scale, stage.groups, geometry, sources[0], out, dtype)
         scale = F.pad(scale, (0, out.channels - len(scale)))
         if stage.kind is Kind.COPY:
             # The last piece runs on through the padding, which a shared buffer may have left dirty.
-            starts = list(
-                itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0)
-            )
+            starts = list(itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0))
             counts = [end - start for start, end in itertools.pairwise([*starts, out.channels])]
             return [
-                Operation("copy", scale, s, None, *piece)
-                for s, *piece in zip(sources, starts, counts, strict=True)
+                Operation("copy", scale, s, None, *piece) for s, *piece in zip(sources, starts, counts, strict=True)
             ]
         if stage.kind in (Kind.INPUT, Kind.PRODUCT):
             return [Operation(stage.kind.name.lower(), scale, *sources)]  # type: ignore[arg-type]
@@ -120,9 +118,7 @@ class GpuExecutor:
             shares.append(share.to(self.device))
         weights = None
         if stage.weight is not None:
-            weights = (
-                F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
-            )
+            weights = F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
         return Taps(
             firsts[0],
             firsts[1],
@@ -152,8 +148,4 @@ class GpuExecutor:
             .where(inside[..., None], 0)
             .permute(0, 3, 1, 2)
         )
-        return (
-            (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1)
-            if self.plan.tail
-            else delta
-        )
+        return (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1) if self.plan.tail else delta

@@ -14,9 +14,7 @@ from .plan import Kind, Plan, Stage
 from .reference import ReferenceExecutor
 
 STORAGE = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "fp8": torch.float16}
-_TYPICAL_PEAK = (
-    128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
-)
+_TYPICAL_PEAK = 128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
 
 
 def padded(stage: Stage) -> int:
@@ -45,9 +43,7 @@ def measure_units(plan: Plan, images: Tensor) -> list[float]:
     reference.rebuild(images)
     peaks = torch.zeros(len(plan.stages), device=images.device)
     for _ in range(8):
-        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(
-            images.device
-        )
+        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(images.device)
         reference.propagate(index, torch.ones(index.shape, device=images.device))
         peaks = peaks.maximum(torch.stack([delta.abs().max() for delta in reference.journal.values()]))
     units: list[float] = []
@@ -75,13 +71,9 @@ def allocate(
 
     # fp8 pays only in wide blocks, which a concatenation's pieces do not fill.
     convolved = {stage.sources[0] for stage in stages if stage.kind is Kind.CONVOLUTION}
-    wide = {
-        n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])
-    }
+    wide = {n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])}
     coarse = wide if precision == "fp8" else set()
-    fine = {
-        s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]
-    } | convolved - coarse
+    fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
     deltas = shared({number for number in fine if not stages[number].watched}, dtype)
     coarse_deltas, coarse_units = shared(coarse, torch.float8_e4m3fn), shared(coarse, torch.float32, 64)
     buffers = []
@@ -115,21 +107,14 @@ def _is_concatenation(stage: Stage) -> bool:
 
 
 def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:
-    return {
-        n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n)
-        for n in set(numbers) - {-1}
-    }
+    return {n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n) for n in set(numbers) - {-1}}
 
 
 def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
     side = max(plan.stages[0].shape[1:])
-    tables = np.array(
-        [[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows]
-    )
+    tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
     reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
-    slots = (
-        ceil_div(slots, 4) * 4
-    )  # every geometry's part is aligned alike, so one compiled kernel serves all
+    slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
     starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples)])
 
     def zeros(*shape: int) -> Tensor:

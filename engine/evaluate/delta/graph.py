@@ -52,9 +52,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     def aliases(node: fx.Node) -> bool:
         returns = node.target._schema.returns if hasattr(node.target, "_schema") else ()
         shares = any(entry.alias_info and not entry.alias_info.is_write for entry in returns)
-        return (
-            shares or name_of(node) in ALIASES or node.op == "placeholder" or node.target is operator.getitem
-        )
+        return shares or name_of(node) in ALIASES or node.op == "placeholder" or node.target is operator.getitem
 
     def seen_by_others(node: fx.Node) -> bool:
         if not (hasattr(node.target, "_schema") and node.target._schema.is_mutable):
@@ -62,14 +60,13 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         edited = node.args[0]
         if not isinstance(edited, fx.Node) or aliases(edited) or "out" in node.kwargs:
             return True
-        return any(
-            order[user] > order[node] or aliases(user) for user in readers_of(edited) if user is not node
-        )
+        return any(order[user] > order[node] or aliases(user) for user in readers_of(edited) if user is not node)
 
     if not any(map(seen_by_others, program.graph.nodes)):
         return program
     with hushed():
-        return program.run_decompositions({})
+        rewritten: ExportedProgram = program.run_decompositions({})
+    return rewritten
 
 
 def constants_of(program: ExportedProgram) -> dict[fx.Node, Any]:
@@ -90,7 +87,7 @@ def constants_of(program: ExportedProgram) -> dict[fx.Node, Any]:
 
 
 def logits_node(program: ExportedProgram) -> fx.Node:
-    node: fx.Node = program.graph.output_node().args[0][-1]  # type: ignore[index, assignment]
+    node: fx.Node = program.graph.output_node().args[0][-1]
     return node
 
 
@@ -106,13 +103,12 @@ def cut_tail(
     program: ExportedProgram, head: Collection[fx.Node], constants: dict[fx.Node, Any]
 ) -> tuple[list[fx.Node], Callable[..., Tensor], list[fx.Node]]:
     """The head's nodes that the rest reads, the rest as a function of their values, and the rest's nodes."""
-    needed, rest = {logits_node(program)}, []
+    needed = {logits_node(program)}
+    rest: list[fx.Node] = []
     for node in reversed(program.graph.nodes):
         if node in needed and node not in head and node not in constants:
             rest.insert(0, node)
-            needed.update(
-                () if name_of(node) == "sym_size" and node.args[0] in head else node.all_input_nodes
-            )
+            needed.update(() if name_of(node) == "sym_size" and node.args[0] in head else node.all_input_nodes)
     frontier = [node for node in program.graph.nodes if node in needed and node in head]
     fixed = [node for node in program.graph.nodes if node in needed and node in constants]
     graph = fx.Graph()

@@ -40,9 +40,7 @@ class Stage:
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)  # before the map; what follows it is implied by the shape
     dilation: Pair = (1, 1)
-    averaging: tuple[Tensor, Tensor] | None = (
-        None  # for each axis, the weight of input i in output o, at [o, i]
-    )
+    averaging: tuple[Tensor, Tensor] | None = None  # for each axis, the weight of input i in output o, at [o, i]
     scale: Tensor | None = None
     bias: Tensor | None = None
     addend: int | None = None
@@ -89,9 +87,7 @@ class Plan:
 
     def multiply_adds(self, windowed: bool) -> float:
         """For one query: over the windows, on average, or over whole maps."""
-        return self.tail_multiply_adds + sum(
-            self.stage_multiply_adds(i, windowed) for i in range(len(self.stages))
-        )
+        return self.tail_multiply_adds + sum(self.stage_multiply_adds(i, windowed) for i in range(len(self.stages)))
 
     def stage_multiply_adds(self, number: int, windowed: bool) -> float:
         stage = self.stages[number]
@@ -134,7 +130,7 @@ class Plan:
             low, high = known[stage.addend][axis].T[:, :, None]
             touched |= (low <= outputs) & (outputs < high)
         bounds = np.stack([touched.argmax(1), size - touched[:, ::-1].argmax(1)], 1)
-        return (bounds * touched.any(1, keepdims=True)).astype(np.int32)
+        return np.asarray(bounds * touched.any(1, keepdims=True), np.int32)
 
 
 def channel_vector(values: Tensor | None, default: float, stage: Stage, device: torch.device) -> Tensor:

@@ -23,9 +23,7 @@ from .plan import Plan
 from .rules import RULES
 
 
-def make_plan(
-    program: ExportedProgram, mean: tuple[float, ...] | None, std: tuple[float, ...] | None
-) -> Plan:
+def make_plan(program: ExportedProgram, mean: tuple[float, ...] | None, std: tuple[float, ...] | None) -> Plan:
     """The plan's input is the canvas in [0, 1]; `program` takes it normalised."""
     program = functional(program)
     constants = constants_of(program)
@@ -43,9 +41,7 @@ def make_plan(
                 stage = _apply_rule(builder, node, maps, constants)
             except NoRule:
                 continue
-            shared = any(
-                maps[n].stage == stage and not maps[n].exclusive for n in node.all_input_nodes if n in maps
-            )
+            shared = any(maps[n].stage == stage and not maps[n].exclusive for n in node.all_input_nodes if n in maps)
             maps[node] = Map(stage, read_once(node) and not shared, flat=len(_shape_of(node)) == 1)
 
     last = maps.get(logits_node(program))
@@ -72,9 +68,7 @@ def _shape_of(node: fx.Node) -> tuple[int, ...]:
     return tuple(value.shape[1:])
 
 
-def _apply_rule(
-    builder: Builder, node: fx.Node, maps: dict[fx.Node, Map], constants: dict[fx.Node, Any]
-) -> int:
+def _apply_rule(builder: Builder, node: fx.Node, maps: dict[fx.Node, Map], constants: dict[fx.Node, Any]) -> int:
     def resolve(source: fx.Node) -> Any:
         if source in maps:
             return maps[source]

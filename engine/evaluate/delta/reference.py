@@ -65,15 +65,11 @@ class ReferenceExecutor:
             deltas = [self.deltas[s] for s in stage.sources] or [canvas.view(-1, *self._blank.shape)]
             if stage.kind in (Kind.MAXIMUM, Kind.PRODUCT):
                 bases = [self.bases[source][row] for source in stage.sources]
-                x = operate(stage, [b + d for b, d in zip(bases, deltas, strict=True)]) - operate(
-                    stage, bases
-                )
+                x = operate(stage, [b + d for b, d in zip(bases, deltas, strict=True)]) - operate(stage, bases)
             else:
                 x = operate(stage, deltas)
             self.journal[number] = x = _finish(stage, x, self.deltas, bias=None)
-            self.deltas[number] = (
-                stage.activation.difference(self.bases[number][row], x) if stage.activation else x
-            )
+            self.deltas[number] = stage.activation.difference(self.bases[number][row], x) if stage.activation else x
         whole = self._plan.tail is not None
         return [self.deltas[number] + whole * self.bases[number][row] for number in self._plan.outputs]
 

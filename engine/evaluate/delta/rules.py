@@ -68,13 +68,9 @@ def _convolution(
     _fixed(weight, bias)
     kernel, dilation = _pair(weight.shape[2:]), _pair(dilation)
     if isinstance(padding, str):
-        padding = _pair(
-            [(k - 1) * d // 2 * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
-        )
+        padding = _pair([(k - 1) * d // 2 * (padding == "same") for k, d in zip(kernel, dilation, strict=True)])
     depthwise = groups > 1 and groups == builder.shape(x)[0] == shape[0]
-    stage = Stage(
-        Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION, shape, (x.stage,), weight, groups, kernel
-    )
+    stage = Stage(Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION, shape, (x.stage,), weight, groups, kernel)
     stage.stride, stage.padding, stage.dilation = _pair(stride), _pair(padding), dilation
     return builder.affine(Map(builder.add_stage(stage), exclusive=True), None, bias)
 
@@ -91,9 +87,7 @@ def _zero_padding(builder: Builder, shape: Shape, x: Map, amounts: list[int], *o
     _need(len(amounts) == 4 and all(option in ("constant", None, 0) for option in options))
     channels = builder.shape(x, flat=False)[0]
     ones = torch.ones(channels, 1, 1, 1, device="cpu")
-    return builder.add_stage(
-        Stage(Kind.DEPTHWISE, shape, (x.stage,), ones, channels, padding=(amounts[2], amounts[0]))
-    )
+    return builder.add_stage(Stage(Kind.DEPTHWISE, shape, (x.stage,), ones, channels, padding=(amounts[2], amounts[0])))
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -217,9 +211,7 @@ def _spatial_mean(builder: Builder, shape: Shape, x: Map, dimensions: Sequence[i
     return _adaptive_average_pool(builder, (shape[0], 1, 1), x)
 
 
-def _activation(
-    make: Callable[..., Activation | None], builder: Builder, shape: Shape, x: Map, *options: Any
-) -> int:
+def _activation(make: Callable[..., Activation | None], builder: Builder, shape: Shape, x: Map, *options: Any) -> int:
     _need(isinstance(x, Map) and all(isinstance(option, int | float | str | None) for option in options))
     activation = make(*options)
     if activation is None:

@@ -1,0 +1,117 @@
+"""MAP-Elites beside the bare classifier, and the CPPN renderer beside PyTorch: python -m benches.elites"""
+
+import argparse
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+import engine
+from engine import Genomes
+from engine.evaluate.job import Job
+from engine.kernels.cppn import render_, render_reference, translate
+from engine.kernels.genomes import mutate_genomes_
+from engine.kernels.studio import open_studio
+from engine.models.modes import arithmetic, isolated, resolve_device
+from engine.results.checkpoint import CHECKPOINT_FILE
+from engine.results.store import read_store, write_store
+from engine.studies.bench import time_passes
+from engine.studies.peers import passes_of
+
+LIVE_NODES = 50
+
+
+def grown_genomes(count: int, outputs: int, generations: int, seed: int, select: bool = False) -> Genomes:
+    """Lineages of mutants. With `select`, a child stays only if no fewer of its nodes reach an output."""
+    studio, rows = open_studio(), torch.arange(count)
+    genomes, brood = Genomes.blank(count, outputs), Genomes.blank(count, outputs)
+    for generation in range(generations):
+        mutate_genomes_(studio, genomes, rows, brood, seed, generation)
+        before, after = (translate(studio, population)[1] for population in (genomes, brood))
+        kept = (after >= before) & (before < LIVE_NODES) | (not select)
+        genomes[kept] = brood[kept]
+    return genomes
+
+
+def large_genomes(count: int) -> Genomes:
+    genomes = grown_genomes(count, 3, generations=400, seed=0, select=True)
+    assert translate(open_studio(), genomes)[1].min() >= LIVE_NODES
+    return genomes
+
+
+def time_renderers(device: torch.device, seconds: float) -> str:
+    genomes, studio = large_genomes(1000 if device.type == "cuda" else 32), open_studio()
+    images = torch.empty(len(genomes), 3, 224, 224, device=device)
+    palette = torch.arange(256, device=device).repeat(3, 1) / 255
+    ours = time_passes(lambda: render_(studio, genomes, images, palette), len(genomes), seconds, device)["rate"]
+    plain = time_passes(
+        lambda: [render_reference(genomes, row, 224, 224, device) for row in range(8)], 8, seconds, device
+    )["rate"]
+    return (
+        f"renderer, {LIVE_NODES} live nodes, 3×224×224: {ours:,.0f} images/s; PyTorch {plain:,.0f}; {ours / plain:.1f}×"
+    )
+
+
+def whole_run_rate(
+    fool: Callable[..., engine.Result], classifier: engine.Classifier, generations: int, **options: Any
+) -> float:
+    """CPPN-Fool resumes from a checkpoint whose elites are swapped for large genomes."""
+    with tempfile.TemporaryDirectory() as folder:
+        options |= {"checkpoint": (checkpoint := engine.Checkpoint(folder))}
+        first = fool(classifier, generations=1, **options)
+        if fool is engine.cppn_fool:
+            state, notes = read_store(checkpoint.folder / CHECKPOINT_FILE, "checkpoint")
+            state["best"][:] = torch.inf  # so that no smaller child displaces them
+            write_store(checkpoint.path, "checkpoint", state | large_genomes(len(first)).to_tensors(), notes)
+        result = fool(classifier, generations=1 + generations, **options)
+    seconds: float = result.config["timings"]["search"] - first.config["timings"]["search"]
+    return int(options["population"]) * generations / seconds
+
+
+@dataclasses.dataclass
+class Comparison:
+    device: torch.device
+    backend: str
+    precision: str
+    population: int
+    targets: int
+    seconds: float
+
+    def row(self, model: str) -> list[str]:
+        classifier = engine.Classifier(model)
+        with isolated(), arithmetic(self.device):
+            passes = passes_of(f"bare-{self.backend}", Job(classifier, self.device, self.population, 1), self.precision)
+            bare = max(time_passes(run, size, self.seconds / 2, self.device)["rate"] for size, run in passes.items())
+            del passes
+        options = {name: getattr(self, name) for name in ("device", "backend", "precision", "population")}
+        generations = max(round(self.seconds * bare / self.population), 1)
+        rates = [
+            whole_run_rate(fool, classifier, generations, targets=range(self.targets), **options)
+            for fool in (engine.direct_fool, engine.cppn_fool)
+        ]
+        return [model, f"{bare:,.1f}", *(f"{rate:,.1f} ({rate / bare:.1%})" for rate in rates)]
+
+
+HEADERS = ("images/s", "bare", "Direct-Fool", "CPPN-Fool")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["alexnet:random", "timm/resnet50.tv_in1k"])
+    parser.add_argument("--device")
+    parser.add_argument("--population", type=int, default=400)
+    parser.add_argument("--targets", type=int, default=1000)
+    parser.add_argument("--seconds", type=float, default=7)
+    given = parser.parse_args()
+    device = resolve_device(given.device)
+    path = ("compile", "fp16") if device.type == "cuda" else ("onnx", "fp32")
+    comparison = Comparison(device, *path, given.population, given.targets, given.seconds)
+    print(time_renderers(device, given.seconds / 4), flush=True)
+    print(tabulate([comparison.row(model) for model in given.models], HEADERS, disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()
