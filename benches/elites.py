@@ -2,12 +2,11 @@
 
 import argparse
 import dataclasses
-import tempfile
+import unittest.mock
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
 import engine
 from engine import Genomes
@@ -16,8 +15,7 @@ from engine.kernels.cppn import render_, render_reference, translate
 from engine.kernels.genomes import mutate_genomes_
 from engine.kernels.studio import open_studio
 from engine.models.modes import arithmetic, isolated, resolve_device
-from engine.results.checkpoint import CHECKPOINT_FILE
-from engine.results.store import read_store, write_store
+from engine.attacks.cppn import CppnEncoding
 from engine.studies.bench import time_passes
 from engine.studies.peers import passes_of
 
@@ -58,17 +56,18 @@ def time_renderers(device: torch.device, seconds: float) -> str:
 def whole_run_rate(
     fool: Callable[..., engine.Result], classifier: engine.Classifier, generations: int, **options: Any
 ) -> float:
-    """CPPN-Fool resumes from a checkpoint whose elites are swapped for large genomes."""
-    with tempfile.TemporaryDirectory() as folder:
-        options |= {"checkpoint": (checkpoint := engine.Checkpoint(folder))}
-        first = fool(classifier, generations=1, **options)
-        if fool is engine.cppn_fool:
-            state, notes = read_store(checkpoint.folder / CHECKPOINT_FILE, "checkpoint")
-            state["best"][:] = torch.inf  # so that no smaller child displaces them
-            write_store(checkpoint.path, "checkpoint", state | large_genomes(len(first)).to_tensors(), notes)
-        result = fool(classifier, generations=1 + generations, **options)
-    seconds: float = result.config["timings"]["search"] - first.config["timings"]["search"]
-    return int(options["population"]) * generations / seconds
+    """Over the whole search. CPPN-Fool's parents are replaced by large genomes in each generation."""
+    conceive = CppnEncoding.conceive
+    large = large_genomes(len(options["targets"])) if fool is engine.cppn_fool else None
+
+    def from_large_parents(encoding: CppnEncoding, generation: int, parents: torch.Tensor) -> None:
+        assert large
+        encoding._archive[torch.arange(len(large))] = large
+        conceive(encoding, generation + 1, parents)
+
+    with unittest.mock.patch.object(CppnEncoding, "conceive", from_large_parents):
+        result = fool(classifier, generations=generations, **options)
+    return float(result.queries.sum() / result.config["timings"]["search"])
 
 
 @dataclasses.dataclass
@@ -95,9 +94,6 @@ class Comparison:
         return [model, f"{bare:,.1f}", *(f"{rate:,.1f} ({rate / bare:.1%})" for rate in rates)]
 
 
-HEADERS = ("images/s", "bare", "Direct-Fool", "CPPN-Fool")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["alexnet:random", "timm/resnet50.tv_in1k"])
@@ -110,7 +106,8 @@ def main() -> None:
     path = ("compile", "fp16") if device.type == "cuda" else ("onnx", "fp32")
     comparison = Comparison(device, *path, given.population, given.targets, given.seconds)
     print(time_renderers(device, given.seconds / 4), flush=True)
-    print(tabulate([comparison.row(model) for model in given.models], HEADERS, disable_numparse=True))
+    for model in given.models:
+        print("{}, images/s: bare {}, Direct-Fool {}, CPPN-Fool {}".format(*comparison.row(model)), flush=True)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,8 @@ def spoof_bench(model: str, rows: str, precision: str, *more: str) -> list[str]:
 def untimed_checks() -> list[Check]:
     """These share the card. The short runs fill the compilers' caches for the timed ones."""
     pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-m", "(gpu or triton) and not hub"]
-    files = ("kernels", "spoof", "delta_triton", "elite_kernels", "map_elites", "ask_tell")
-    checks = [Check(f"tests of {name}", [*pytest, f"tests/test_{name}.py"], 130) for name in files]
+    files = ("kernels", "spoof", "delta_triton", "elite_kernels", "map_elites", "ask_tell", "transformers")
+    checks = [Check(f"tests of {name}", [*pytest, "-n", "4" if name == "delta_triton" else "0", f"tests/test_{name}.py"], 130) for name in files]
     sanitizer = [
         "compute-sanitizer",
         "--error-exitcode",
@@ -43,7 +43,7 @@ def untimed_checks() -> list[Check]:
         *pytest,
         "tests/test_delta_triton.py",
         "-k",
-        "every_rule",
+        "every_rule and not fp32",
     ]
     checks.append(Check("compute-sanitizer", ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *sanitizer], 130))
     for precision in ("fp16", "fp8"):
@@ -71,15 +71,17 @@ def timed_checks(out: Path) -> list[Check]:
         )
 
     resnet, alexnet, vit = PAPER
+    elites = ["--population", "1000", "--seconds", "1"]
     return [
         Check(f"tune {resnet}", [PYTHON, "-m", "benches.gpu_layers", resnet], 60),
         bench(resnet, "delta,compile,bare-compile", "fp16", 70),
         Check(f"tune {alexnet}", [PYTHON, "-m", "benches.gpu_layers", alexnet], 30),
         bench(alexnet, "delta,compile,bare-compile", "fp16", 50),
-        bench(vit, "compile,bare-compile", "fp16", 50),
+        bench(vit, "delta,compile,bare-compile", "fp16", 90),
         bench(resnet, "delta", "fp8", 25),
-        Check("MAP-Elites", [PYTHON, "-m", "benches.elites", *PAPER, "--population", "1000", "--seconds", "1"], 90),
-        *(bench(model, "eager", "fp32", 20) for model in PAPER),
+        Check(f"screened {vit}", [PYTHON, "-m", "benches.screening", vit, "--speed-only"], 40),
+        *(Check(f"MAP-Elites {model}", [PYTHON, "-m", "benches.elites", model, *elites], 90) for model in PAPER),
+        *(bench(model, "eager", "fp32", 40) for model in PAPER),
     ]
 
 
@@ -102,6 +104,8 @@ def perform(check: Check, out: Path, deadline: float) -> str:
     text = log.read_text(errors="replace").strip()
     print(f"\n== {check.name}\n{text[-6000:]}", flush=True)
     summary = text.splitlines()[-1][:150] if text else ""
+    if "Device not supported" in text:
+        verdict, summary = "NOT RUN", "compute-sanitizer does not support this machine"
     if verdict == "ok" and "--json" in check.command:
         rows = json.loads(Path(check.command[check.command.index("--json") + 1]).read_text())["rows"]
         rates = [

@@ -84,7 +84,8 @@ def tune_and_profile(
         table.append([number, stage.kind.name.lower(), stage.shape, *figures, tuple(executor.tilings.get(number, ()))])
     remember(device, {executor.layer_key(number): tiling for number, tiling in executor.tilings.items()})
     headers = ("stage", "kind", "shape", "µs", "arithmetic floor", "memory floor", "over floor", "tiling")
-    title = f"{classifier.name}, {precision}, {len(images)} slots; {arithmetic_rate / 1e12:.0f} T multiply-adds/s, {memory_rate / 1e12:.2f} TB/s"
+    ceilings = f"{arithmetic_rate / 1e12:.0f} T multiply-adds/s, {memory_rate / 1e12:.2f} TB/s"
+    title = f"{classifier.name}, {precision}, {len(images)} slots; this card's ceilings are {ceilings}"
     return f"{title}\n{tabulate(table, headers, disable_numparse=True)}", total / total_floor
 
 

@@ -75,7 +75,8 @@ def pixel_strides(images: Tensor) -> tuple[int, int, int]:
 def _breed(
     archive: tl.tensor, parents: tl.tensor, brood: tl.tensor, images: tl.tensor, palette: tl.tensor, seed: tl.tensor,
     first_child: tl.tensor, generation: tl.tensor, threshold: tl.tensor, values: tl.tensor, pixels: tl.tensor,
-    image_stride: tl.tensor, channel_stride: tl.tensor, pixel_stride: tl.tensor, STREAM: tl.constexpr, BLOCK: tl.constexpr,
+    image_stride: tl.tensor, channel_stride: tl.tensor, pixel_stride: tl.tensor,
+    STREAM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     quarter = (values + 3) // 4
     parts = tl.cdiv(quarter, BLOCK)

@@ -117,10 +117,12 @@ def random_network(seed):
     makers = [
         convolution, convolution, convolution, activation, activation, activation, nn.BatchNorm2d, squeeze_excite,
         lambda c: nn.MaxPool2d(pair(2, 3), pair(1, 3), pair(0, 1), pair(1, 2), ceil_mode=pick.random() < 0.5),
-        lambda c: nn.AvgPool2d(pair(2, 3), pair(1, 3), pair(0, 1), pick.random() < 0.5, pick.random() < 0.5, pick.choice([None, 3])),
+        lambda c: nn.AvgPool2d(pair(2, 3), pair(1, 3), pair(0, 1), *map(bool, pair(0, 1)), pick.choice([None, 3])),
         lambda c: nn.AdaptiveAvgPool2d(pair(1, 7)),
         lambda c: residual(same(c, c), activation(c), nn.BatchNorm2d(c)),
-        lambda c: nn.Sequential(concatenated(same(c, outputs := pick.choice([3, 32]))), nn.BatchNorm2d(c + outputs), activation(c)),
+        lambda c: nn.Sequential(
+            concatenated(same(c, outputs := pick.choice([3, 32]))), nn.BatchNorm2d(c + outputs), activation(c)
+        ),
         lambda c: nn.ZeroPad2d((*pair(-1, 2), *pair(0, 2))),
         lambda c: Apply(lambda x: (x * 0.5 - 0.1) / 1.5 + x * F.sigmoid(x)),
     ]  # fmt: skip

@@ -172,10 +172,18 @@ def test_a_checkpoint_from_other_settings_or_weights_is_refused(options, message
         )
 
 
-def test_opaque_models_are_told_apart_by_their_output(classifier, tmp_path):
-    engine.spoof(engine.Classifier(lambda x: classifier(x), (3, 12, 10)), 5, checkpoint=tmp_path)
+def test_overwrite_resumes_a_search_whose_result_was_never_saved(tmp_path, capsys, lenet):
+    arguments = ["run", "lenet", "-T", "9", "--device", "cpu", "--out", str(tmp_path), "--overwrite"]
+    engine.spoof(lenet, 9, checkpoint=tmp_path, device="cpu")
+    for resumes in (True, False):
+        assert main(arguments) == 0
+        assert ("Resuming" in capsys.readouterr().err) == resumes
+
+
+def test_models_with_the_same_weights_are_told_apart_by_their_output(classifier, tmp_path):
+    engine.spoof(engine.Classifier(Apply(lambda x, cnn: cnn(x), classifier.model), (3, 12, 10)), 5, checkpoint=tmp_path)
     with pytest.raises(SpoofError, match="the model's output was"):
-        engine.spoof(engine.Classifier(lambda x: 2 * classifier(x), (3, 12, 10)), 5, checkpoint=tmp_path)
+        engine.spoof(engine.Classifier(Apply(lambda x, cnn: 2 * cnn(x), classifier.model), (3, 12, 10)), 5, checkpoint=tmp_path)
 
 
 def test_a_full_disk_is_a_clear_error_and_keeps_the_earlier_checkpoint(classifier, tmp_path):

@@ -53,7 +53,7 @@ def test_a_callable_may_answer_without_torch(convert):
     assert_climbs_truly(Classifier(lambda x: convert(model(x)), SHAPE), lambda x: model(x).softmax(1))
 
 
-@pytest.mark.parametrize("wrap", [lambda z: z, lambda z: z[:, 0], lambda z: z.sigmoid().squeeze(1)])
+@pytest.mark.parametrize("wrap", [lambda z: z, lambda z: z.squeeze(), lambda z: z.sigmoid().squeeze(1)])
 def test_a_single_output_is_two_classes(wrap):
     model = small_cnn(classes=1)
     model[-1].weight.data *= 0.01
@@ -107,6 +107,12 @@ def test_models_that_use_view_or_torchscript():
     viewing = Apply(lambda x, body, head: head(body(x).view(len(x), -1)), model[:4], model[5])
     for variant in (viewing, torch.jit.trace(model, IMAGES), nn.DataParallel(model).cpu()):
         assert_climbs_truly(Classifier(variant, SHAPE), lambda x: model(x).softmax(1))
+
+
+def test_a_model_that_squeezes_a_lone_image_away():
+    model = small_cnn()
+    classifier = Classifier(Apply(lambda x, cnn: cnn(x).squeeze(), model), SHAPE)
+    assert_climbs_truly(classifier, lambda x: model(x).softmax(1), batch_size=1)
 
 
 def test_a_leading_background_class_shifts_the_names():
@@ -178,7 +184,7 @@ def test_a_checkpoint_must_be_complete_and_hold_no_objects(tmp_path):
 
 def test_a_factory_in_a_file(tmp_path):
     (tmp_path / "widths.py").write_text("CLASSES = 4")
-    code = "from torch import nn\nfrom widths import CLASSES\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(4, CLASSES))"
+    code = "from torch.nn import *\nfrom widths import CLASSES\nmake = lambda: Sequential(Flatten(), Linear(4, CLASSES))"
     (tmp_path / "net.py").write_text(code)
     assert Classifier(f"{tmp_path}/net.py:make", (1, 2, 2)).num_classes == 4
 
@@ -249,6 +255,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         (lambda: Classifier("resnet5O"), "did you mean resnet50"),
         (lambda: Classifier("resnet50:V9"), "IMAGENET1K_V2"),
         (lambda: Classifier("absent.onnx"), "does not exist"),
+        (lambda: Classifier("inception_v3", weights="own.pt"), "transform_input"),
         (lambda: Classifier("model.pth"), "holds weights"),
         (lambda: Classifier(nn.Linear), "must be a name"),
     ],

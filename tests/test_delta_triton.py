@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engine
+from engine.models.modes import arithmetic
 from benches.gpu_layers import tune_and_profile
 from engine.attacks.ledger import make_goal
 from engine.attacks.spoof import step
@@ -139,7 +140,8 @@ class NoValueReads(TorchDispatchMode):
 @torch.no_grad()
 def test_a_step_reads_no_device_value(name, backend, triton_device, monkeypatch):
     job, _ = planned(NETWORKS[name](), SHAPE, triton_device)
-    evaluator = choose.choose(job, backend, "fp32").evaluator
+    with arithmetic(triton_device):
+        evaluator = choose.choose(job, backend, "fp32").evaluator
     rows = torch.arange(3, device=triton_device)
     wave = Wave(rows, make_streams(SHAPE, rows, 0, 256), job.blank(3), range(9), make_goal(None, None))
     wave.begin(*wave.score(evaluator.begin(wave.climbs.images)))

@@ -16,7 +16,7 @@ QUICK_BUILD = os.environ | {"SPOOF_OPTIMISATION": "-O0"}
 # Blocks the extras' packages, then runs the installed command.
 WITHOUT_EXTRAS = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["timm", "transformers", "huggingface_hub", "onnx", "onnxruntime", "onnxscript", "cupy"]))
+sys.modules.update(dict.fromkeys("timm transformers huggingface_hub onnx onnxruntime onnxscript cupy".split()))
 import engine.kernels.cppn
 assert engine.__file__.startswith(sys.argv[1]) and "__global__" in engine.kernels.cppn.cuda_source()
 sys.argv = [sys.argv[1] + "/bin/spoof", "run", "lenet", "-T", "50"]

@@ -78,9 +78,10 @@ def test_steps_are_replayed_as_a_cuda_graph(classifier, reference, backend, monk
 @pytest.mark.gpu
 def test_an_objective_that_reads_the_device_runs_without_a_graph(classifier, reference):
     def objective(logits, targets):
-        return log_odds(logits, targets).cpu()
+        return log_odds(logits, targets) + 0 * logits.max().item()
 
     assert_same_climbs(run(classifier, backend="eager", device="cuda", objective=objective), reference, classifier)
+    assert torch.rand(1, device="cuda") < 1  # a failed capture would have broken the generator
 
 
 @pytest.mark.gpu

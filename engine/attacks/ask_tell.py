@@ -126,7 +126,7 @@ class SpoofSearch:
             "mean": None,
             "std": None,
         }
-        config = {"attack": "spoof", "T": int(ledger.steps.max()), **self._notes["settings"], "stopped": None}
+        config = {"attack": "spoof", "T": int(ledger.steps.max()), **self._notes["settings"], "stopped": None, "screened": False}
         config |= {"model": model | {"outputs": self._notes["outputs"], "classes": classes}}
         config |= {
             "backend": "ask/tell",
@@ -218,13 +218,15 @@ class SpoofSearch:
             logits = torch.full((count, len(notes["labels"] or ()) or max(highest + 1, 2)), math.nan, device=device)
         else:
             output = adopt(scores)
+            if isinstance(output, list) and len(output) == count and all(getattr(row, "ndim", 0) == 1 for row in output):
+                output = torch.stack([adopt(row) for row in output])  # one array an image
             key = find_scores(output, count, None)
-            table = Reading(key, kind).scores(output)
+            table = Reading(key, kind).scores(output, count)
             if notes["told"] is None:
                 kind = infer_kind(table, kind, from_sigmoid=None)
             if kind == "probabilities" and ((table < 0) | (table > 1)).any():
                 raise SpoofError("these scores lie outside [0, 1], but the first were probabilities")
-            logits = Reading(key, kind).logits(output).to(device)
+            logits = Reading(key, kind).logits(output, count).to(device)
         expected = self._logits.shape[1] or len(notes["labels"] or ())
         if logits.shape[1] <= highest or expected not in (0, logits.shape[1]):
             raise SpoofError(

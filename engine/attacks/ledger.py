@@ -19,8 +19,8 @@ from .wave import Goal, Objective, Wave
 SLICE = 1024  # steps between fresh scores of the current image
 HISTORY_POINTS = 250
 
-# An accepted step. Step 0 stands for the start image.
-ENTRY = np.dtype([("row", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?")])
+# An accepted proposal: the step that drew it, and the step from which it holds. Step 0 is the start image.
+ENTRY = np.dtype([("row", "i4"), ("drawn", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?")])
 Entries = np.ndarray[Any, Any]
 
 
@@ -46,6 +46,7 @@ class Ledger:
         self.steps = torch.zeros(count, dtype=torch.int64, device="cpu")
         self.odds = torch.full((count,), math.nan, dtype=torch.float32, device="cpu")
         self._log = [np.empty(0, ENTRY)]
+        self.model_calls = self._untold_calls = 0  # images scored in the search, speculation included
         self._told = 1  # parts of the log that the other workers have
         self._unapplied: list[Entries] = []  # parts that the images do not show yet
 
@@ -57,6 +58,10 @@ class Ledger:
             "stop_at": stop_at and float(stop_at),
             "objective": name_of(self.goal.objective),
         }
+
+    def count_calls(self, count: int) -> None:
+        self.model_calls += count
+        self._untold_calls += count
 
     def unfinished(self, budget: int) -> Tensor:
         return (self.steps < budget) & ~(self.odds >= self.goal.stop_odds)
@@ -89,7 +94,7 @@ class Ledger:
         if wave:
             steps[wave.rows], odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
             log.append(_entries_of(wave))
-        return _message(torch.arange(len(steps), device="cpu"), steps, odds, log), int(steps.max())
+        return _message(torch.arange(len(steps), device="cpu"), steps, odds, log, self.model_calls), int(steps.max())
 
     def restore(self, state: dict[str, Tensor], budget: int, rewind: bool) -> None:
         """With `rewind`, a run that ended inside a slice does it again, as a longer run would have."""
@@ -105,10 +110,12 @@ class Ledger:
     def news(self, rows: Tensor) -> dict[str, Tensor]:
         """What these rows have done since the last call, for other workers to `merge`."""
         fresh, self._told = self._log[self._told :], len(self._log)
-        return _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh)
+        calls, self._untold_calls = self._untold_calls, 0
+        return _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh, calls)
 
     def merge(self, message: dict[str, Tensor]) -> None:
         self.steps[message["rows"]], self.odds[message["rows"]] = message["steps"], message["odds"]
+        self.model_calls += int(message["calls"])
         if len(message["log_row"]) or not self._unapplied:
             entries = _entries(*(message[f"log_{name}"].numpy() for name in ENTRY.names or ()))
             self._log.insert(0, entries)
@@ -138,6 +145,8 @@ class Ledger:
                 first_success[row] = int(climb["step"][climb["top"].argmax()])
         changes = _climb_log(log, len(targets))
         extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
+        if config["screened"]:
+            extras["log_effective_steps"] = changes.effective_steps
         pcr, accepted, queries = changed_share(images, self.start), changes.offsets.diff(), self.steps.clone()
         return Result(images, targets, logits, first_success, pcr, accepted, queries, history, labels, config, extras)
 
@@ -153,20 +162,22 @@ def _entries_of(wave: Wave) -> Entries:
     rows, marks = wave.rows.numpy(), wave.climbs.trace_mark.cpu().numpy()
     row, moment = marks.nonzero()
     odds = wave.climbs.trace_odds.cpu().numpy()[row, moment]
-    entries = _entries(rows[row], wave.steps.start + moment + 1, odds, marks[row, moment] == ACCEPTED_ON_TOP)
+    drawn = wave.steps.start + moment + 1
+    step = drawn if wave.effective_steps is None else wave.effective_steps.cpu().numpy()[row, moment]
+    entries = _entries(rows[row], drawn, step, odds, marks[row, moment] == ACCEPTED_ON_TOP)
     if wave.steps.start:
         return entries
-    return np.concatenate([_entries(rows, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries])
+    return np.concatenate([_entries(rows, 0, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries])
 
 
-def _message(rows: Tensor, steps: Tensor, odds: Tensor, log: list[Entries]) -> dict[str, Tensor]:
+def _message(rows: Tensor, steps: Tensor, odds: Tensor, log: list[Entries], calls: int) -> dict[str, Tensor]:
     entries = np.concatenate([np.empty(0, ENTRY), *log])
     columns = {f"log_{name}": torch.from_numpy(entries[name].copy()) for name in ENTRY.names or ()}
-    return {"rows": rows, "steps": steps, "odds": odds, **columns}
+    return {"rows": rows, "steps": steps, "odds": odds, "calls": torch.tensor(calls, device="cpu"), **columns}
 
 
 def _climb_log(entries: Entries, rows: int) -> ClimbLog:
     changes = entries[entries["step"] > 0]
-    changes = changes[np.lexsort((changes["step"], changes["row"]))]
+    changes = changes[np.lexsort((changes["drawn"], changes["row"]))]
     offsets = np.searchsorted(changes["row"], np.arange(rows + 1))
-    return ClimbLog(torch.from_numpy(changes["step"].copy()), torch.from_numpy(offsets))
+    return ClimbLog(*(torch.from_numpy(array.copy()) for array in (changes["drawn"], offsets, changes["step"])))

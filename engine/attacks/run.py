@@ -12,12 +12,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError
+from ..errors import SpoofError, cause_of
 from ..evaluate.choose import Choice, Route, check_request, choose
 from ..evaluate.job import Job
+from ..evaluate.probe import clock
 from ..models.classifier import Classifier, Model, as_classifier
-from ..models.modes import arithmetic, evaluating, isolated, resolve_device
-from ..results.checkpoint import Checkpoint, Saved
+from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
+from ..models.onnx import OnnxModel, has_cuda_provider
+from ..results.checkpoint import Checkpoint, Saved, differences
 from ..results.result import Result
 from .monitor import Callback, Monitor, Status
 from .record import environment
@@ -74,18 +76,24 @@ class Run:
         self._settings = {name: value for name, value in config.items() if name not in ("T", "generations")}
         self._settings |= identity | {name: value for name, value in self._model.items() if name != "name"}
         self._settings |= {"backend": self.options.backend, "precision": self.options.precision}
-        if self._model["weights_sha256"] is None:
-            self._settings["the model's output"] = {"sample": self.classifier.sample_scores}
+        self._settings["the model's output"] = {"sample": self.classifier.sample_scores}  # code is in no hash
+        self._check_workers_agree()
         saved = self.checkpoint and self.checkpoint.load(self._settings, budget)
         state, self._earlier = self.workers.share(*(saved or ({}, {})))
         if state:
             logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
         return state
 
+    def _check_workers_agree(self) -> None:
+        own = self._settings | {"the budget": self._budget}
+        found = differences(self.workers.share({}, own)[1], own)
+        if self.workers.any(bool(found)):
+            raise SpoofError(f"the workers were started with different jobs: {found[0] if found else 'see the others'}")
+
     def identify(self, targets: Tensor, objective: Objective | None) -> dict[str, Any]:
         """The objective's value on fixed logits tells it from others, where its name may not."""
         identity: dict[str, Any] = {"targets": targets.tolist()}
-        if objective and self.checkpoint:
+        if objective and (self.checkpoint or self.workers.count > 1):
             logits = torch.arange(self.classifier.num_classes, device=self.device).float().sin()[None]
             value = torch.as_tensor(objective(logits, targets[:1].to(self.device))).nan_to_num()
             identity["the objective's value"] = {"sample": value.flatten().tolist()}
@@ -140,7 +148,7 @@ class Run:
         """The plain model's verdict, which the workers share out. NaN if, after an error, it gives none."""
         logits = torch.full((len(images), self.classifier.num_classes), torch.nan, device="cpu")
         if alone:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception, KeyboardInterrupt):
                 logits[:] = self.job.plain_logits(images)
             return logits
         own = images.tensor_split(self.workers.count)[self.workers.rank]
@@ -157,7 +165,7 @@ class Run:
                 self._save(search)
             if stopped := search.agree(stop):
                 break
-        self._searched = time.perf_counter()
+        self._searched = clock(self.device)
         stopped = stopped and search.status().remaining > 0
         self._save(search, finished=not stopped)
         monitor.look(last=True)
@@ -214,9 +222,19 @@ def open_run(model: Model, options: Options) -> Iterator[Run]:
         scope.enter_context(isolated())
         if device.type == "cuda":
             scope.enter_context(torch.cuda.device(device))
-        run = Run(as_classifier(model), device, options, began)
+        classifier = as_classifier(model)
+        if classifier.opaque and options.device is None:
+            device = classifier.probed_on
+        if isinstance(classifier.model, OnnxModel) and options.device is None and not has_cuda_provider():
+            device = CPU
+        run = Run(classifier, device, options, began)
         if (given := options.checkpoint) is not None and run.workers.rank == 0:
             run.checkpoint = scope.enter_context(given if isinstance(given, Checkpoint) else Checkpoint(given))
         scope.enter_context(evaluating(run.classifier.model))
         scope.enter_context(arithmetic(device, tf32=options.precision == "tf32"))
-        yield run
+        try:
+            yield run
+        except torch.OutOfMemoryError as error:
+            if hasattr(error, "result"):
+                raise
+            raise SpoofError(f"this job does not fit in the memory of {device}: {cause_of(error)}") from error

@@ -19,7 +19,7 @@ _EXCHANGE_SECONDS = 2.0
 
 
 class Schedule:
-    """`climb` takes one wave through its slice, yielding how many proposals it has scored since."""
+    """`climb` takes one wave through its slice, yielding how many images the model has scored since."""
 
     def __init__(
         self,
@@ -33,7 +33,6 @@ class Schedule:
         self._evaluator: Evaluator = evaluator
         self._workers = run.workers
         self._wave: Wave | None = None
-        self._scored = 0
         self._settled = self._workers.count == 1
         self._mine = torch.zeros_like(ledger.steps, dtype=torch.bool)
         self._mine[ledger.unfinished(budget).nonzero()[self._workers.rank :: self._workers.count, 0]] = True
@@ -45,7 +44,7 @@ class Schedule:
             try:
                 for count in self._climb(wave, self._evaluator):
                     self._wave = wave
-                    self._scored += count
+                    self._ledger.count_calls(count)
                     yield
             except torch.OutOfMemoryError:
                 if self._run.route.backend == "reference":
@@ -96,7 +95,7 @@ class Schedule:
             logits = self._run.final_logits(images[rows], alone)[places]
         else:
             logits = self._run.final_logits(images, alone)
-        config |= {"wave_size": self._evaluator.wave_size, "proposals_scored": self._scored}
+        config |= {"wave_size": self._evaluator.wave_size, "model_calls": self._ledger.model_calls}
         return self._ledger.result(logits, self._run.classifier.labels, config)
 
     def _live(self) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ from .ledger import Ledger, make_goal
 from .monitor import Callback
 from .run import CheckpointLike, Options, open_run
 from .schedule import Schedule
+from .screened import screened_climb
 from .start import check_memory, start_images
 from .wave import Objective, Wave
 
@@ -96,6 +97,7 @@ def spoof(
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     speculation: int | None = None,
+    screen: bool = False,
     checkpoint: CheckpointLike = None,
     callback: Callback | None = None,
     callback_every: float = 1.0,
@@ -111,11 +113,11 @@ def spoof(
         check_memory(len(streams.targets), shape, classifier.num_classes)
         ledger = Ledger(streams, start_images(init, shape, streams), goal, run.device)
         rows = ceil_div(len(streams.targets), run.workers.count)
-        job = Job(classifier, run.device, rows, budget, batch_size, speculation)
-        config = {"attack": "spoof", "T": budget, **ledger.settings(init, stop_at)}
+        job = Job(classifier, run.device, rows, budget, batch_size, speculation, screened=bool(screen))
+        config = {"attack": "spoof", "T": budget, "screened": job.screened, **ledger.settings(init, stop_at)}
         identity = run.identify(streams.targets, objective) | {"the start images' hash": digest_of({"": ledger.start})}
         if state := run.resume(job, config, identity, budget):
             ledger.restore(state, budget, rewind=not classifier.opaque)
         if backend == "reference":
             return run.supervise(Schedule(run, ledger, budget, algorithm_1, PlainModel(job.plain_logits)))
-        return run.supervise(Schedule(run, ledger, budget, climb, run.choose().evaluator))
+        return run.supervise(Schedule(run, ledger, budget, screened_climb if screen else climb, run.choose().evaluator))

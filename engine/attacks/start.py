@@ -1,6 +1,8 @@
 """The images that climbs start from."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,22 @@ def check_memory(rows: int, shape: tuple[int, ...], classes: int, population: in
     needed = rows * (5 * math.prod(shape) + 20 * classes + 2_000)
     if population:  # genes of the elites and the children, and each child's score for each cell
         needed += (rows + population) * (3 * math.prod(shape) + 20_000) + population * (24 * rows + 8 * classes)
-    available = psutil.virtual_memory().available
+    available = min([psutil.virtual_memory().available, *_group_limits()]) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if needed > available:
         raise SpoofError(
             f"the results of {rows:,} targets need {needed / 1e9:,.1f} GB of memory, and "
             f"{available / 1e9:,.1f} GB are free: take fewer at a time"
         )
+
+
+def _group_limits() -> list[int]:
+    """What Slurm or a container allows this process, through version 2 control groups."""
+    try:
+        group = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].partition("::/")[2])
+        files = [Path("/sys/fs/cgroup", part, "memory.max") for part in (group, *group.parents)]
+        return [int(limit) for file in files if file.exists() and (limit := file.read_text().strip()).isdigit()]
+    except OSError:
+        return []
 
 
 def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:

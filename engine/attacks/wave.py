@@ -24,6 +24,7 @@ class Wave:
     def __init__(self, rows: Tensor, streams: Streams, images: Tensor, steps: range, goal: Goal) -> None:
         self.rows, self.streams, self.steps, self.goal = rows, streams, steps, goal
         count, device = len(rows), images.device
+        self.effective_steps: Tensor | None = None  # under screening: when each accepted proposal's group was kept
         self.climbs = Climbs(
             images=images,
             step=torch.full((count,), steps.start, device=device),
@@ -48,9 +49,11 @@ class Wave:
         scored = Scored(index, value, *self.score(logits))
         return advance_(self.climbs, scored, self.steps.start, self.goal.stop_odds)
 
-    def score(self, logits: Tensor, odds_of: OddsKernel = target_odds) -> tuple[Tensor, Tensor, Tensor]:
+    def score(
+        self, logits: Tensor, odds_of: OddsKernel = target_odds, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """What is climbed, the target's log-odds, and whether the target is top-1."""
-        targets = self.streams.targets
+        targets = self.streams.targets if rows is None else self.streams.targets[rows]
         odds, top = odds_of(logits, targets)
         if self.goal.objective is None:
             return odds, odds, top
@@ -58,4 +61,6 @@ class Wave:
         score = torch.as_tensor(self.goal.objective(logits, targets.repeat(count // len(targets))))
         if score.shape != (count,):
             raise SpoofError(f"objective must give one score an image, ({count},), not {tuple(score.shape)}")
-        return score.detach().to(odds.device, torch.float64).contiguous(), odds, top
+        if logits.requires_grad and not score.requires_grad:
+            raise SpoofError("screening follows the objective's gradient, so it must be made of torch operations")
+        return score.to(odds.device, torch.float64).contiguous(), odds, top

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ PRESETS = {
     for attack, generations in (("direct", 20_000), ("cppn", 5_000))
 }
 _SPOOF_FLAGS, _EVOLUTION_FLAGS = (
-    ("T", "init", "levels", "speculation"),
+    ("T", "init", "levels", "speculation", "screen"),
     ("preset", "population", "generations"),
 )
 _SHARED_FLAGS = ("targets", "seed", "stop_at", "backend", "precision", "device", "batch_size", "progress")
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--init", help="black (default), white, random, or an image file")
     group.add_argument("--levels", type=levels, help="values that a pixel can take (default: 256), or none")
     group.add_argument("--speculation", type=int, metavar="N", help="proposals of one target scored at once")
+    group.add_argument("--screen", action="store_const", const=True, help="faster, but uses gradients: not black-box")
     group = parser.add_argument_group("--attack direct or cppn")
     group.add_argument("--preset", choices=PRESETS["direct"], help="the paper's sizes (default: original)")
     group.add_argument("--population", type=int, metavar="N", help="in place of the preset's")
@@ -78,6 +80,8 @@ def execute(given: argparse.Namespace) -> None:
         classifier = Classifier(**classifier_options(given))
         options = {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
         result = _attack(given, classifier, options | {"checkpoint": checkpoint, "distributed": distributed})
+        if result.config["stopped"] == "signal":  # as a container's first process, SIGTERM itself ends nothing
+            raise SystemExit(128 + signal.SIGTERM)
         if leads:
             known = holds_result(folder, result) and not given.overwrite
             if not known:

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from .dense import DenseEvaluator
 from .job import Job
 from .probe import check, measure_rate
 from .protocol import Evaluator
+from .screens import start_screen
+from .tokens.exact import DeltaTokenEvaluator, DenseTokenEvaluator
+from .tokens.products import has_fast_bf16
 
 logger = logging.getLogger("engine")
 
@@ -45,12 +48,12 @@ class Route(NamedTuple):
 
 @dataclass
 class Choice:
-    evaluator: Evaluator
+    evaluator: Any  # an Evaluator, or under screening, a Screen
     route: Route
     reason: str
 
     def explain(self) -> str:
-        return f"{self.evaluator.note}; {self.reason}" if isinstance(self.evaluator, DeltaEvaluator) else self.reason
+        return "; ".join(filter(None, [self.evaluator.note, self.reason]))
 
 
 def check_request(job: Job, backend: str, precision: str) -> None:
@@ -59,9 +62,10 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         if given not in known:
             raise SpoofError(f"{name} must be one of {', '.join(known)}, not {given!r}")
     model = job.classifier.model
-    offered = tuple(STORAGE) if uses_triton(job.device) else ("fp32",)
-    if backend == "delta" and precision not in ("auto", *offered):
-        raise SpoofError(f"on {job.device}, the delta back end runs in {', '.join(offered)}, not {precision}")
+    if job.screened and not isinstance(model, nn.Module):
+        raise SpoofError("screening reads the model's gradients, so it needs a torch module, not an opaque model")
+    if job.screened and (backend not in ("auto", "delta") or precision in ("bf16", "fp8") or job.speculation):
+        raise SpoofError("screening is a path of its own: leave out the back end, speculation, bf16 and fp8")
     if precision == "fp8" and backend not in ("auto", "delta"):
         raise SpoofError("only the delta back end has fp8")
     if precision in ("tf32", "fp8") and not uses_triton(job.device):
@@ -88,14 +92,16 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
         route = Route("eager" if job.classifier.opaque else "onnx", exact)
         return Choice(_start(job, route), route, "the only fast path for this kind of model")
     tries_half = precision == "auto" and uses_triton(job.device)
+    if job.screened:
+        return Choice(start_screen(job, exact), Route("delta", exact), "screening was asked for")
     backend = "delta" if precision == "fp8" else backend
     if backend == "auto":
-        return _fastest(job, exact, tries_half)
+        return _fastest(job, exact, tries_half, precision == "auto")
     reason = "asked for"
-    if tries_half and backend != "onnx":
+    if (tries_half and backend != "onnx") or (precision == "auto" and backend == "delta" and _takes_bf16_delta(job)):
         try:
-            route = Route(backend, "fp16")
-            return Choice(_start(job, route, on_trial=True), route, reason)
+            route = Route(backend, "fp16" if tries_half else "bf16")
+            return Choice(_start(job, route, on_trial=tries_half), route, reason)
         except SpoofError as error:
             reason += f"; {error}"
     return Choice(_start(job, Route(backend, exact)), Route(backend, exact), reason)
@@ -108,7 +114,9 @@ def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = 
             _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
         )
         if route != ("eager", "fp32") and not job.classifier.opaque:
-            lost = check(job, evaluator, route.precision, proposals=1024 if on_trial else 4)
+            # Only differences are rounded to bf16 there, so the logits must be as close as in fp32.
+            held_to = "fp32" if isinstance(evaluator, DeltaTokenEvaluator) else route.precision
+            lost = check(job, evaluator, held_to, proposals=1024 if on_trial else 4)
             if on_trial and lost > _LOST_GAIN_LIMIT:
                 raise SpoofError(f"its rounding loses {lost:.1%} of the gain")
     except (torch.OutOfMemoryError, _Unpromising):
@@ -118,14 +126,26 @@ def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = 
     return evaluator
 
 
+def _takes_bf16_delta(job: Job) -> bool:
+    try:
+        return not uses_triton(job.device) and has_fast_bf16() and job.token_plan is not None
+    except Exception:  # it cannot be exported, which starting the path will report
+        return False
+
+
 def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
+    if job.token_plan and precision != "fp8":
+        on_delta = precision == "bf16" and not uses_triton(job.device)
+        return DeltaTokenEvaluator(job, job.token_plan) if on_delta else DenseTokenEvaluator(job, job.token_plan, precision)
+    if precision not in (offered := tuple(STORAGE) if uses_triton(job.device) else ("fp32",)):
+        raise SpoofError(f"on {job.device}, it runs in {', '.join(offered)} for a model that is no transformer")
     plan = make_plan(job.program, job.classifier.mean, job.classifier.std)
     if if_promising and likely_speedup(plan, skips_zeros=not uses_triton(job.device)) < _PROMISING:
         raise _Unpromising(f"delta would save too little work ({plan.tail_reason or 'changes spread fast'})")
     return DeltaEvaluator(job, plan, precision)
 
 
-def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
+def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) -> Choice:
     best = Choice(_start(job, Route("eager", exact)), Route("eager", exact), "the run is too short to tune")
     if job.rows * job.steps < _SHORT_RUN * job.in_flight:
         return best
@@ -138,6 +158,8 @@ def _fastest(job: Job, exact: str, tries_half: bool) -> Choice:
             notes.append(f"{route} would not repay its set-up")
             continue
         in_flight = job.in_flight
+        if route.backend == "delta" and precision_is_free and _takes_bf16_delta(job):
+            route = Route("delta", "bf16")
         try:
             evaluator = _start(job, route, on_trial=half, if_promising=True)
             rates[route] = measure_rate(job, evaluator)

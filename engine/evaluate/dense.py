@@ -14,6 +14,8 @@ from .runtimes import DTYPES, RUNTIMES
 class DenseEvaluator:
     """The batch holds normalised copies of the wave, one for each level of speculation."""
 
+    note = ""
+
     def __init__(self, job: Job, backend: str, precision: str) -> None:
         classifier, on_gpu = job.classifier, job.device.type == "cuda"
         limit = job.batch_size or job.dense_batch(DTYPES[precision])
@@ -28,7 +30,7 @@ class DenseEvaluator:
         self.capacity = job.in_flight = self._copies * self.wave_size
         self.runtime = RUNTIMES[backend](job, precision, self.capacity)
         self.capturable = on_gpu and self.runtime.capturable
-        self.burst = 1 if classifier.opaque else 32 if on_gpu else max(1, min(round(self._overhead), 32))
+        self.burst = 1 if classifier.opaque else job.burst(self.capacity)
         self._normalise = classifier.normalise
         self._plane = classifier.input_shape[1] * classifier.input_shape[2]
         self._scaling = classifier.mean and [

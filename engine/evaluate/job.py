@@ -16,6 +16,7 @@ from ..models.modes import arithmetic, tensors_of
 from ..models.network import Network, export
 from ..models.onnx import OnnxModel
 from .protocol import MAX_DEPTH
+from .tokens.plan import TokenPlan, make_token_plan
 
 logger = logging.getLogger("engine")
 
@@ -30,6 +31,7 @@ class Job:
     steps: int
     batch_size: int | None = None
     speculation: int | None = None
+    screened: bool = False
     whole_images: bool = False  # each query is a new image, not a change of one value
     probe_queries: int = 0  # images scored to check and time back ends
     in_flight: int = 1  # the batch of the evaluator that was built last
@@ -50,6 +52,11 @@ class Job:
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
         return export(self.network, self.blank(2))
+
+    @functools.cached_property
+    def token_plan(self) -> TokenPlan | None:
+        """If the model is a vision transformer."""
+        return make_token_plan(self.program, self.classifier.mean, self.classifier.std)
 
     def blank(self, count: int) -> Tensor:
         return torch.zeros((count, *self.classifier.input_shape), dtype=torch.float32, device=self.device)
@@ -95,6 +102,11 @@ class Job:
         # A linear layer reads each weight from memory for one use an image.
         streamed = sum(part.weight.numel() for part in self.network.modules() if type(part) is nn.Linear)
         return (2e7 + 16 * streamed) / multiply_adds
+
+    def burst(self, batch: int) -> int:
+        """Dense passes between two looks from the host: enough to hide a look, and no more."""
+        passes = 100 * self.overhead / batch if self.device.type == "cuda" else self.overhead
+        return max(1, min(round(passes), 32))
 
     def dense_batch(self, dtype: torch.dtype) -> int:
         """A batch that hides the overhead, and no larger: on a CPU, small batches stay in the cache."""

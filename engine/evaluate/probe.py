@@ -58,12 +58,16 @@ def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> flo
         truth.append(job.plain_logits(images).double())
     job.probe_queries += 2 * (rounds + 1) * rows
     ours, true = (torch.stack(steps).nan_to_num(0, 0, 0) for steps in (logits, truth))
-    error = float((ours - true).norm() / true.norm().clamp(min=1e-30))
-    if error > _TOLERANCE[precision]:
-        raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
+    require_close(ours, true, precision)
     targets = torch.arange(rows, device=job.device) % job.classifier.num_classes
     gain, true_gain = (target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true))
     return lost_gain(gain, true_gain)
+
+
+def require_close(logits: Tensor, truth: Tensor, precision: str) -> None:
+    error = float((logits - truth).norm() / truth.norm().clamp(min=1e-30))
+    if not error <= _TOLERANCE[precision]:
+        raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
 
 
 def measure_rate(job: Job, evaluator: Evaluator) -> float:

@@ -12,6 +12,7 @@ USUAL_ACCEPTANCE = 0.1  # for a depth that has to be fixed before the climb
 
 
 class Evaluator(Protocol):
+    note: str  # says more about the path, or nothing
     wave_size: int  # the most images that `begin` takes
     burst: int  # steps between two looks at the climb from the host
     capturable: bool  # whether a step may be recorded as a CUDA graph
@@ -30,6 +31,23 @@ class Evaluator(Protocol):
 
     def commit(self, kept: Kept) -> None:
         """Keep these proposals of the last query, and forget the others."""
+
+
+class Screen(Protocol):
+    """Guesses which proposals will gain, from the model's gradients. Unlike an evaluator, it may be wrong."""
+
+    wave_size: int
+
+    def begin(self, rows: int) -> None: ...
+
+    def score(self, images: Tensor) -> Tensor:
+        """The real model's logits, which can be differentiated."""
+
+    def adopt(self, score: Tensor, chosen: Tensor, rows: Tensor) -> None:
+        """Make the `chosen` of the images just scored, with this score, the current ones of these rows."""
+
+    def estimate(self, index: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        """For proposals (rows, count): each one's likely gain, and a region in which changes disturb each other."""
 
 
 def steps_gained(depth: int, acceptance: float) -> float:

@@ -1,6 +1,8 @@
 """Run one step many times: on a GPU, as a CUDA graph."""
 
+import functools
 import logging
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,6 +13,12 @@ from .protocol import Evaluator
 logger = logging.getLogger("engine")
 
 _WARM_UP = 3  # steps that compile kernels and let cuDNN plan, which a capture cannot do
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own is made once, on the first device that captures."""
+    return torch.cuda.Stream(device)
 
 
 class Replay:
@@ -25,10 +33,12 @@ class Replay:
         self._calls += 1
         if self._calls == _WARM_UP + 1 and self._evaluator.capturable:
             self._graph = self._capture()
-        if self._graph is None:
-            self._step()
-        else:
+        if self._graph is not None:
             self._graph.replay()
+        elif self._calls == _WARM_UP and self._evaluator.capturable:
+            self._evaluator.capturable = not self._step_waits()
+        else:
+            self._step()
 
     def warm_up(self) -> int:
         """Run until steps take their final form, and return how many that took."""
@@ -36,10 +46,21 @@ class Replay:
             self()
         return self._calls
 
+    def _step_waits(self) -> bool:
+        """Take a step, and tell whether it waited for the device. A capture that met that would harm the process."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            try:
+                torch.cuda.set_sync_debug_mode("warn")
+                self._step()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        return any("called a synchronizing" in str(warning.message) for warning in heard or ())
+
     def _capture(self) -> torch.cuda.CUDAGraph | None:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=_capture_stream(stream.device), capture_error_mode="thread_local"):
                 self._step()
         except torch.OutOfMemoryError:
             raise

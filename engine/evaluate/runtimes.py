@@ -45,18 +45,12 @@ class EagerRuntime:
 
 class CompiledRuntime(EagerRuntime):
     def __init__(self, job: Job, precision: str, capacity: int) -> None:
-        from torch._inductor import config
-
         super().__init__(job, precision, capacity)
-        # Dynamo caches by code object and gives up after eight variants, so each runtime gets its own.
-        forward = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
-        self._compiled = torch.compile(forward, dynamic=False)
-        with config.patch(freezing=True), hushed():
-            self(capacity)
+        self.network = compiled(self.network, freezing=True)
+        self(capacity)
 
     def __call__(self, count: int) -> Tensor:
-        logits: Tensor = self._compiled(self.network, self.batch)
-        return logits[:count]
+        return self.network(self.batch)[:count]
 
 
 class OnnxRuntime:
@@ -81,7 +75,7 @@ class OnnxRuntime:
             padded = count + -count % (self._model.fixed_batch or 1)
             self._runs[count] = self._model.bind(self.batch[:padded], self._output, self._scores[:padded])
         self._runs[count]()
-        return self._reading.logits({self._output: self._scores[:count]})
+        return self._reading.logits({self._output: self._scores[:count]}, count)
 
 
 RUNTIMES: dict[str, Callable[[Job, str, int], Runtime]] = {
@@ -91,8 +85,28 @@ RUNTIMES: dict[str, Callable[[Job, str, int], Runtime]] = {
 }
 
 
-def _forward(network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-    return network(batch)
+def compiled(function: Callable[..., Tensor], freezing: bool) -> Callable[..., Tensor]:
+    """`torch.compile` for one shape, with its global settings held only while it compiles."""
+    from torch._inductor import config
+
+    # Dynamo caches by code object and gives up after eight variants, so each use gets its own.
+    call = torch.compile(types.FunctionType(_call.__code__.replace(), _call.__globals__), dynamic=False)
+    shapes = set()
+
+    def run(*tensors: Tensor) -> Tensor:
+        with contextlib.ExitStack() as scope:
+            if tensors[0].shape not in shapes:
+                shapes.add(tensors[0].shape)
+                scope.enter_context(config.patch(freezing=freezing))
+                scope.enter_context(hushed())
+            output: Tensor = call(function, *tensors)
+        return output
+
+    return run
+
+
+def _call(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    return function(*tensors)
 
 
 def _network_for(job: Job, dtype: torch.dtype) -> Network:

@@ -14,7 +14,7 @@ from ..errors import SpoofError, cause_of
 from ..kernels.pixel import whole_number
 from .labels import default_labels
 from .loading import Loaded, load_model
-from .modes import CPU, arithmetic, converted, evaluating, isolated, tensors_of
+from .modes import CPU, arithmetic, converted, evaluating, isolated, resolve_device, tensors_of
 from .network import Network
 from .onnx import OnnxModel
 from .outputs import KINDS, Reading, ends_in_sigmoid, find_scores, infer_kind
@@ -34,6 +34,10 @@ logger = logging.getLogger("engine")
 
 MAX_IMAGE_VALUES = 2**26
 PerChannel = float | Sequence[float] | None
+
+
+class _FailedCall(SpoofError):
+    pass
 
 
 class Classifier:
@@ -70,7 +74,13 @@ class Classifier:
             if isinstance(self.model, OnnxModel) and self.model.dtype is torch.uint8 and self.mean:
                 raise SpoofError(f"{self.name} takes uint8 pixels, so it cannot be given normalised ones")
             labels = facts.labels if labels is None else labels
-            self.num_classes = self._probe(outputs, head_width(self.model) if labels is None else len(labels))
+            classes = head_width(self.model) if labels is None else len(labels)
+            try:
+                self.num_classes = self._probe(outputs, classes, self.home or CPU)
+            except _FailedCall:
+                if not (self.opaque and torch.cuda.is_available()):
+                    raise
+                self.num_classes = self._probe(outputs, classes, resolve_device("cuda"))  # it may wrap a GPU model
         if labels is not None and len(labels) != self.num_classes:
             raise SpoofError(f"there are {len(labels)} labels for the model's {self.num_classes} classes")
         known = default_labels(self.num_classes, self.input_shape[0]) if labels is None else labels
@@ -83,7 +93,7 @@ class Classifier:
                 f"{self.name} takes float images shaped {('N', *self.input_shape)}, "
                 f"not {images.dtype} {tuple(images.shape)}"
             )
-        device = self.home or images.device
+        device = self.probed_on if self.opaque else self.home or images.device
         with evaluating(self.model), arithmetic(device), torch.set_grad_enabled(images.requires_grad):
             logits: Tensor = self.network(device)(self.normalise(images.to(device, torch.float32)))
         return logits.to(images.device)
@@ -133,10 +143,10 @@ class Classifier:
     def __repr__(self) -> str:
         return f"Classifier({self.name!r}, input_shape={self.input_shape})"
 
-    def _probe(self, outputs: str, classes: int | None) -> int:
+    def _probe(self, outputs: str, classes: int | None, device: torch.device) -> int:
         """Run a few images twice, to learn how to read the model and whether it can be climbed."""
         noise = torch.rand((1, *self.input_shape), generator=torch.Generator().manual_seed(0), device=CPU)
-        device = self.home or CPU
+        self.probed_on = device
         images = self.normalise(torch.cat([0 * noise, noise.mul(255).round() / 255]).to(device, torch.float32))
         self.probe_queries = 2 * len(images)
         model = converted(self.model, device, torch.float32) if isinstance(self.model, nn.Module) else self.model
@@ -145,8 +155,8 @@ class Classifier:
             output = self._first_call(model, handed)
             self.edits_input = not torch.equal(handed, images)
             key = find_scores(output, len(images), classes)
-            scores = Reading(key, outputs).scores(output).clone()
-            self._check_repeatable(lambda batch: Reading(key, outputs).scores(model(batch)), images, scores)
+            scores = Reading(key, outputs).scores(output, 2).clone()
+            self._check_repeatable(lambda batch: Reading(key, outputs).scores(model(batch), 2), images, scores)
             from_sigmoid = None
             if isinstance(model, OnnxModel):
                 from_sigmoid = model.ends_in_sigmoid(str(key))
@@ -172,7 +182,7 @@ class Classifier:
         try:
             return model(images)
         except Exception as error:
-            raise SpoofError(
+            raise _FailedCall(
                 f"{self.name} failed on images shaped {self.input_shape}; if it takes another shape, "
                 f"pass input_shape=(C, H, W). {type(error).__name__}: {cause_of(error, 200)}"
             ) from error
@@ -250,6 +260,6 @@ def _normalisation(
 def _traces_to_sigmoid(model: nn.Module, reading: Reading, images: Tensor) -> bool | None:
     try:
         with torch.enable_grad():
-            return ends_in_sigmoid(reading.scores(model(images.clone().requires_grad_().clone())))
+            return ends_in_sigmoid(reading.scores(model(images.clone().requires_grad_().clone()), len(images)))
     except RuntimeError:  # no gradients to follow
         return None

@@ -102,7 +102,15 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
         hint = f"did you mean {' or '.join(close)}?" if close else "see `spoof run --help` for what MODEL can be"
         raise SpoofError(f"no model, file or saved model folder is named {architecture!r}: {hint}")
     if variant == RANDOM or not pretrained:
+        if not pretrained and architecture in ("inception_v3", "googlenet"):
+            raise SpoofError(
+                f"a checkpoint does not say whether this {architecture} had transform_input set, which changes "
+                "its preprocessing: build it in a file.py:factory"
+            )
         model = models.get_model(architecture, **head)
+        for layer in model.modules():  # a ViT's head starts at zero, which would make every score equal
+            if isinstance(layer, nn.Linear) and not layer.weight.any():
+                layer.reset_parameters()
         facts = torchvision_facts(model)
         facts.notice = None if pretrained else facts.notice
         return Loaded(model, f"{architecture}:{RANDOM}" if pretrained else architecture, facts)

@@ -103,6 +103,8 @@ def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
             with contextlib.suppress(RuntimeError):
                 restore.callback(set_cudnn, backends.cudnn.allow_tf32)
             set_cudnn(tf32)
+            for switch in switches[-2:]:  # or they would inherit a global choice of TF32
+                switch.fp32_precision = "tf32" if tf32 else "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
 

@@ -17,7 +17,7 @@ class Network(nn.Module):
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.reading.logits(self.model(images.clone() if self.edits_input else images))
+        logits = self.reading.logits(self.model(images.clone() if self.edits_input else images), images.shape[0])
         return logits if logits.device == images.device else logits.to(images.device)
 
 

@@ -25,15 +25,15 @@ class Reading:
     key: int | str | None
     kind: str
 
-    def scores(self, output: Any) -> Tensor:
+    def scores(self, output: Any, count: int) -> Tensor:
         if self.key is not None:
             has_key = isinstance(self.key, int) or isinstance(output, Mapping)
             output = output[self.key] if has_key else getattr(output, str(self.key))
         scores = output if isinstance(output, Tensor) else torch.tensor(np.asarray(output))
-        return scores if scores.ndim == 2 else scores.reshape(scores.shape[0], -1)
+        return scores if scores.ndim == 2 else scores.reshape(count, -1)  # a model may squeeze a lone image away
 
-    def logits(self, output: Any) -> Tensor:
-        scores = self.scores(output)
+    def logits(self, output: Any, count: int) -> Tensor:
+        scores = self.scores(output, count)
         scores = scores if scores.dtype is torch.float64 else scores.float()
         binary = scores.shape[1] == 1
         if self.kind == "probabilities":
@@ -110,7 +110,7 @@ def ends_in_sigmoid(scores: Tensor) -> bool | None:
 
 
 def _is_row(part: object) -> bool:
-    return isinstance(part, float) or (isinstance(part, list) and all(isinstance(x, float) for x in part))
+    return all(isinstance(x, int | float) for x in (part if isinstance(part, list | tuple) else [part]))
 
 
 def _width(part: object, count: int) -> int:

@@ -87,7 +87,8 @@ def _timm_facts(model: Any) -> Facts:
     config = model.pretrained_cfg
     channels, *size = config.get("input_size", DEFAULT_SHAPE)
     size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
-    actual = getattr(_weighted_layers(model)[0], "in_channels", channels)
+    first = getattr(_weighted_layers(model)[0], "in_channels", channels)
+    actual = getattr(model, "in_chans", channels if first == 16 * channels else first)  # a stem may fold 4×4 pixels
     facts = Facts((actual, *size), config.get("mean"), config.get("std"))
     if facts.mean is None or len(facts.mean) != actual:
         facts = Facts(facts.input_shape, doubt=f"timm publishes no preprocessing for {actual} input channels")

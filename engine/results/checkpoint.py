@@ -10,6 +10,7 @@ import filelock
 from torch import Tensor
 
 from ..errors import SpoofError
+from .files import LAST_FILE
 from .store import read_store, write_store
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -24,7 +25,7 @@ class Saved(NamedTuple):
 class Checkpoint:
     """Written every `every` seconds; by default each minute, or more seldom if writing is slow.
 
-    With `replace`, a checkpoint that is finished, damaged or from other settings gives way to the new run.
+    With `replace`, one that is damaged, from other settings, or already saved as a result gives way.
     """
 
     def __init__(self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False) -> None:
@@ -61,35 +62,43 @@ class Checkpoint:
             if self._replace:
                 return None
             raise
-        return None if saved and self._replace and saved.notes["finished"] else saved
+        return None if saved and self._replace and self._is_spent(saved.notes, budget) else saved
 
     def save(self, saved: Saved) -> None:
         began = time.monotonic()
         write_store(self.path, "checkpoint", *saved)
         self._schedule(time.monotonic() - began)
 
+    def _is_spent(self, notes: dict[str, Any], budget: int) -> bool:
+        """Whether the run is over and its result saved whole, so that nothing is left to resume."""
+        last = self.folder / LAST_FILE
+        saved = last.exists() and last.stat().st_mtime_ns >= self.path.stat().st_mtime_ns
+        return bool(saved and notes["finished"] and notes["budget"] == budget)
+
     def _schedule(self, cost: float) -> None:
         self._due = time.monotonic() + (max(60, cost / _MAX_SHARE) if self._every is None else self._every)
 
     def _check(self, notes: dict[str, Any], settings: dict[str, Any], budget: int) -> None:
-        differences = [
-            f"{name} was {_brief(before)}, now {_brief(now)}"
-            for name, now in settings.items()
-            if not _same(before := notes["settings"].get(name), now)
-        ]
+        found = differences(notes["settings"], settings)
         if notes["reached"] > budget:
-            differences.append(f"it is at step {notes['reached']:,}, past this run's {budget:,}")
-        if differences:
+            found.append(f"it is at step {notes['reached']:,}, past this run's {budget:,}")
+        if found:
             raise SpoofError(
-                f"the checkpoint in {self.folder} is from another run ({'; '.join(differences[:3])}): "
+                f"the checkpoint in {self.folder} is from another run ({'; '.join(found[:3])}): "
                 "choose another folder, or ask to overwrite it"
             )
+
+
+def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    changed = [name for name, now in settings.items() if not _same(earlier.get(name), now)]
+    return [f"{name} was {_brief(earlier.get(name))}, now {_brief(settings[name])}" for name in changed]
 
 
 def _same(before: Any, now: Any) -> bool:
     if isinstance(now, dict) and isinstance(before, dict):  # a sample of outputs, which machines round apart
         pairs = zip(before["sample"], now["sample"], strict=False)
-        return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) for a, b in pairs)
+        slack = 1e-3 * max(map(abs, before["sample"]))
+        return all(abs(a - b) <= slack for a, b in pairs)
     return bool(before == now)
 
 

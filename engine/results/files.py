@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from .result import Result
 
 RESULT_FILE = "result.safetensors"
-_VIEWS = ("config.json", "results.csv", "gallery.png", "gallery-[0-9]*.png", "images/[0-9]*_class[0-9]*.png")
+LAST_FILE = "config.json"  # written last, so it shows that a save was whole
+_VIEWS = (LAST_FILE, "results.csv", "gallery.png", "gallery-[0-9]*.png", "images/[0-9]*_class[0-9]*.png")
 
 
 def check_writable(path: Path) -> None:
@@ -67,7 +68,7 @@ def holds_result(folder: Path, result: Result) -> bool:
     except SpoofError:
         return False
     same = saved.images.equal(result.images) and saved.queries.equal(result.queries)
-    return same and (folder / "config.json").exists()
+    return same and (folder / LAST_FILE).exists()
 
 
 def _views_in(folder: Path) -> list[Path]:
@@ -78,4 +79,4 @@ def _write_views(result: Result, folder: Path) -> None:
     write_csv(folder / "results.csv", records(result))
     write_images(result, folder / "images")
     write_gallery(result, folder)
-    (folder / "config.json").write_text(json.dumps({"format": FORMAT_VERSION, **result.config}, indent=2) + "\n")
+    (folder / LAST_FILE).write_text(json.dumps({"format": FORMAT_VERSION, **result.config}, indent=2) + "\n")

@@ -64,7 +64,8 @@ class Result:
         step = whole_number("step", step, 0, self.config["T"])
         streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
         start = unpack(self.extras["start"]).expand_as(self.images).clone(memory_format=torch.contiguous_format)
-        return ClimbLog(self.extras["log_steps"], self.extras["log_offsets"]).replay_(start, streams, step)
+        steps, offsets = self.extras["log_steps"], self.extras["log_offsets"]
+        return ClimbLog(steps, offsets, self.extras.get("log_effective_steps", steps)).replay_(start, streams, step)
 
     def summary(self, rows: int = 20) -> str:
         """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
@@ -96,7 +97,7 @@ class Result:
         return len(self.targets)
 
     def __repr__(self) -> str:
-        return f"<Result of {self.config['attack']} on {self.config['model']['name']}: {tables.headline(self)}>"
+        return f"<Result of {tables.attack_name(self)} on {self.config['model']['name']}: {tables.headline(self)}>"
 
 
 def confidence_in(logits: Tensor, targets: Tensor) -> Tensor:

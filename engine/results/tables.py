@@ -22,7 +22,12 @@ def records(result: Result) -> list[dict[str, Any]]:
     targets = result.targets.tolist()
     columns = {"target": targets, "name": [result.labels[target] for target in targets]}
     columns |= {name: getattr(result, name).tolist() for name in _COLUMNS}
+    columns["screened"] = [bool(result.config.get("screened"))] * len(targets)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def attack_name(result: Result) -> str:
+    return str(result.config["attack"]) + " (screened)" * bool(result.config.get("screened"))
 
 
 def headline(result: Result) -> str:
@@ -52,9 +57,10 @@ def summary_lines(result: Result, rows: int) -> list[str]:
     config, seconds = result.config, result.config["timings"]
     headers = ("target", "confidence", "top-1", "first top-1", "PCR", "accepted")
     queries = int(result.queries.sum())
+    unit = f"proposals and {config['model_calls']:,} model calls" if config.get("screened") else "queries"
     rate = queries / max(seconds["search"], 1e-9)
     return [
-        f"{config['attack']}, seed {config['seed']}, on {config['device']}: "
+        f"{attack_name(result)}, seed {config['seed']}, on {config['device']}: "
         f"{config['backend']} {config['precision']} ({config['backend_reason']})",
         "",
         tabulate(table, headers, disable_numparse=True, colalign=("left", "right", "left", *["right"] * 3)),
@@ -62,7 +68,7 @@ def summary_lines(result: Result, rows: int) -> list[str]:
         "",
         headline(result),
         *([f"Stopped early, by {_STOPS[config['stopped']]}."] if config["stopped"] else []),
-        f"{queries:,} queries in {seconds['search']:.1f} s ({rate:,.0f} a second), "
+        f"{queries:,} {unit} in {seconds['search']:.1f} s ({rate:,.0f} a second), "
         f"after {seconds['setup']:.1f} s of set-up",
     ]
 

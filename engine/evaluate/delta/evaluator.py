@@ -67,7 +67,8 @@ class DeltaEvaluator:
         overhead = 5e10 / max(self.plan.multiply_adds(windowed=True), 1)
         deepest = min(slots // rows, (room - rows * row_bytes) // (rows * slot_bytes), MAX_DEPTH)
         self._fixed_depth = job.speculation or best_depth(rows, USUAL_ACCEPTANCE, overhead, deepest)
-        self.burst, job.in_flight = 32, rows * self._fixed_depth
+        job.in_flight = rows * self._fixed_depth
+        self.burst = max(1, min(round(400 * overhead / job.in_flight), 32))
         samples = probe_images(job, 4)
         samples[2:] = 1 - samples[2:]
         return GpuExecutor(self.plan, precision, rows, job.in_flight, samples)

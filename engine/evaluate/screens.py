@@ -1,0 +1,27 @@
+"""Build and check the screen for a model."""
+
+import torch
+
+from ..errors import SpoofError, cause_of
+from .job import Job
+from .probe import probe_images, require_close
+from .protocol import Screen
+from .tokens.screen import TokenScreen
+
+
+def start_screen(job: Job, precision: str) -> Screen:
+    try:
+        if job.token_plan is None:
+            from .delta.planner import make_plan
+            from .delta.screen import CutScreen
+            screen = CutScreen(job, make_plan(job.program, job.classifier.mean, job.classifier.std))
+        else:
+            screen = TokenScreen(job, job.token_plan, precision)
+        images = probe_images(job, 1)
+        require_close(screen.score(images).detach(), job.plain_logits(images), precision)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise SpoofError(f"{job.classifier.name} cannot be screened: {cause_of(error)}") from error
+    job.probe_queries += 2
+    return screen
