@@ -10,12 +10,12 @@ import torch
 
 import engine
 from engine import Genomes
+from engine.attacks.cppn import CppnEncoding
 from engine.evaluate.job import Job
 from engine.kernels.cppn import render_, render_reference, translate
 from engine.kernels.genomes import mutate_genomes_
 from engine.kernels.studio import open_studio
 from engine.models.modes import arithmetic, isolated, resolve_device
-from engine.attacks.cppn import CppnEncoding
 from engine.studies.bench import time_passes
 from engine.studies.peers import passes_of
 

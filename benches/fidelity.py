@@ -13,6 +13,7 @@ from engine.attacks.start import start_images
 from engine.evaluate.choose import choose
 from engine.evaluate.job import Job
 from engine.evaluate.probe import lost_gain, nothing_kept
+from engine.evaluate.protocol import Evaluator
 from engine.kernels.draw import draw
 from engine.kernels.odds import target_odds
 from engine.kernels.pixel import make_streams
@@ -27,8 +28,19 @@ def measure_lost_gain(
 ) -> float:
     """Score proposals on these images, one for each of TARGETS, and compare with the fp64 model."""
     rows, images = len(images), images.to(device)
-    targets, depth = torch.tensor(TARGETS, device=device), 4
+    depth = 4
     evaluator = choose(Job(classifier, device, rows, 1, rows * depth, depth), *route).evaluator
+    waves = zip(
+        images.split(evaluator.wave_size), torch.tensor(TARGETS, device=device).split(evaluator.wave_size), strict=True
+    )
+    gains = [pair for wave in waves for pair in _gains(classifier, evaluator, *wave, proposals // rows, depth)]
+    return lost_gain(*(torch.cat([gain.flatten() for gain in column]) for column in zip(*gains, strict=True)))
+
+
+def _gains(
+    classifier: Classifier, evaluator: Evaluator, images: Tensor, targets: Tensor, steps: int, depth: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    rows, device = len(images), images.device
     exact = classifier.network(device, torch.float64)
 
     def true_odds(batch: Tensor) -> Tensor:
@@ -37,15 +49,13 @@ def measure_lost_gain(
     base, true_base = target_odds(evaluator.begin(images), targets)[0], true_odds(images)
     start = torch.zeros_like(targets)
     streams = make_streams(classifier.input_shape, targets, seed=7, levels=256)
-    gains, true_gains = [], []
-    for first in range(0, proposals // rows, depth):
+    for first in range(0, steps, depth):
         index, value = draw(streams, start + first, start + first + depth, depth)
-        gains.append(target_odds(evaluator.query(index, value), targets)[0].view(-1, rows) - base)
+        gain = target_odds(evaluator.query(index, value), targets)[0].view(-1, rows) - base
         evaluator.commit(nothing_kept(rows, device))
         changed = images.repeat(depth, 1, 1, 1)
         swap_(changed, index.flatten(), value.flatten())
-        true_gains.append(true_odds(changed) - true_base)
-    return lost_gain(torch.cat(gains), torch.cat(true_gains))
+        yield gain, true_odds(changed) - true_base
 
 
 def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int) -> Iterator[float]:
@@ -70,6 +80,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--proposals", type=int, default=2048, help="half early in a climb, half late")
     parser.add_argument("--steps", type=int, help="where late is (1,500), or the drift's climb (50,000)")
+    parser.add_argument("--screen", action="store_true", help="reach the late images by screening, which is quicker")
     given = parser.parse_args()
     classifier, device, route = (
         Classifier(given.model),
@@ -82,10 +93,12 @@ def main() -> None:
             print(f"{given.model}: the largest gap over {len(drifts)} slices is {max(drifts):.2g}")
             return
         late = given.steps or 1500
-        result = spoof(classifier, late, targets=TARGETS, device=device)
+        result = spoof(classifier, late, targets=TARGETS, device=device, screen=given.screen)
         for step in (late // 50, late):
             lost = measure_lost_gain(classifier, device, route, result.images_at(step), given.proposals // 2)
-            print(f"{given.model}: lost gain {lost:.5%} over {given.proposals // 2} proposals at step {step}")
+            print(
+                f"{given.model}: lost gain {lost:.5%} over {given.proposals // 2} proposals at step {step}", flush=True
+            )
 
 
 if __name__ == "__main__":

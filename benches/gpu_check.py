@@ -35,7 +35,10 @@ def untimed_checks() -> list[Check]:
     """These share the card. The short runs fill the compilers' caches for the timed ones."""
     pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-m", "(gpu or triton) and not hub"]
     files = ("kernels", "spoof", "delta_triton", "elite_kernels", "map_elites", "ask_tell", "transformers")
-    checks = [Check(f"tests of {name}", [*pytest, "-n", "4" if name == "delta_triton" else "0", f"tests/test_{name}.py"], 130) for name in files]
+    checks = [
+        Check(f"tests of {name}", [*pytest, "-n", "4" if name == "delta_triton" else "0", f"tests/test_{name}.py"], 130)
+        for name in files
+    ]
     sanitizer = [
         "compute-sanitizer",
         "--error-exitcode",

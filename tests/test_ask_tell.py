@@ -32,7 +32,8 @@ def assert_as_spoof(result, classifier, T, **options):
     [
         ("torch", lambda z: z),
         ("numpy", lambda z: z.double().softmax(1).numpy()),
-        ("numpy", lambda z: z.tolist()), ("numpy", list),
+        ("numpy", lambda z: z.tolist()),
+        ("numpy", list),
     ],
 )
 @pytest.mark.parametrize("copy", [True, False])

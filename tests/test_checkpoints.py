@@ -183,7 +183,9 @@ def test_overwrite_resumes_a_search_whose_result_was_never_saved(tmp_path, capsy
 def test_models_with_the_same_weights_are_told_apart_by_their_output(classifier, tmp_path):
     engine.spoof(engine.Classifier(Apply(lambda x, cnn: cnn(x), classifier.model), (3, 12, 10)), 5, checkpoint=tmp_path)
     with pytest.raises(SpoofError, match="the model's output was"):
-        engine.spoof(engine.Classifier(Apply(lambda x, cnn: 2 * cnn(x), classifier.model), (3, 12, 10)), 5, checkpoint=tmp_path)
+        engine.spoof(
+            engine.Classifier(Apply(lambda x, cnn: 2 * cnn(x), classifier.model), (3, 12, 10)), 5, checkpoint=tmp_path
+        )
 
 
 def test_a_full_disk_is_a_clear_error_and_keeps_the_earlier_checkpoint(classifier, tmp_path):

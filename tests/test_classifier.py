@@ -184,7 +184,9 @@ def test_a_checkpoint_must_be_complete_and_hold_no_objects(tmp_path):
 
 def test_a_factory_in_a_file(tmp_path):
     (tmp_path / "widths.py").write_text("CLASSES = 4")
-    code = "from torch.nn import *\nfrom widths import CLASSES\nmake = lambda: Sequential(Flatten(), Linear(4, CLASSES))"
+    code = (
+        "from torch.nn import *\nfrom widths import CLASSES\nmake = lambda: Sequential(Flatten(), Linear(4, CLASSES))"
+    )
     (tmp_path / "net.py").write_text(code)
     assert Classifier(f"{tmp_path}/net.py:make", (1, 2, 2)).num_classes == 4
 

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import engine
-from engine.models.modes import arithmetic
 from benches.gpu_layers import tune_and_profile
 from engine.attacks.ledger import make_goal
 from engine.attacks.spoof import step
@@ -23,6 +22,7 @@ from engine.kernels import dispatch
 from engine.kernels.delta_convolve import TILINGS
 from engine.kernels.pixel import make_streams
 from engine.kernels.windows import Layout, boxes_reference, lay_out_
+from engine.models.modes import arithmetic
 
 # Error allowed, as a share of the largest change: a few times the type's own rounding.
 SHARES = {"fp32": 1e-4, "fp16": 4e-3, "fp8": 0.2}

@@ -30,7 +30,9 @@ def timm_vit(kind="VisionTransformer", size=32, **options):
 def transformers_vit():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
-    return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, patch_size=8, num_labels=7, **sizes))
+    return transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, patch_size=8, num_labels=7, **sizes)
+    )
 
 
 # Each with the number of tokens that its head reads.
@@ -137,7 +139,7 @@ def test_under_screening_the_true_confidence_never_falls(vit, batch_size, device
     replayed = torch.stack([vit(result.images_at(step)).softmax(1) for step in result.history.steps.tolist()], 1)
     confidence = replayed[range(4), :, result.targets]
     assert confidence.diff().min() >= -1e-6
-    assert (confidence[:, -1] > 2 * confidence[:, 0]).all()
+    assert (confidence[:, -1] > confidence[:, 0] + 0.1).all()
     torch.testing.assert_close(result.history.confidence, confidence, atol=1e-4, rtol=0)
     assert torch.equal(result.images_at(600), result.images)
 

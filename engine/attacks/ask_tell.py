@@ -126,7 +126,13 @@ class SpoofSearch:
             "mean": None,
             "std": None,
         }
-        config = {"attack": "spoof", "T": int(ledger.steps.max()), **self._notes["settings"], "stopped": None, "screened": False}
+        config = {
+            "attack": "spoof",
+            "T": int(ledger.steps.max()),
+            **self._notes["settings"],
+            "stopped": None,
+            "screened": False,
+        }
         config |= {"model": model | {"outputs": self._notes["outputs"], "classes": classes}}
         config |= {
             "backend": "ask/tell",
@@ -218,7 +224,11 @@ class SpoofSearch:
             logits = torch.full((count, len(notes["labels"] or ()) or max(highest + 1, 2)), math.nan, device=device)
         else:
             output = adopt(scores)
-            if isinstance(output, list) and len(output) == count and all(getattr(row, "ndim", 0) == 1 for row in output):
+            if (
+                isinstance(output, list)
+                and len(output) == count
+                and all(getattr(row, "ndim", 0) == 1 for row in output)
+            ):
                 output = torch.stack([adopt(row) for row in output])  # one array an image
             key = find_scores(output, count, None)
             table = Reading(key, kind).scores(output, count)

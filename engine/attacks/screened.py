@@ -3,7 +3,6 @@
 It takes Algorithm 1's proposals, but it reads the model's gradients, so it is not that algorithm.
 """
 
-import os
 from collections.abc import Iterator
 
 import torch
@@ -14,11 +13,8 @@ from ..kernels.advance import ACCEPTED, ACCEPTED_ON_TOP
 from ..kernels.odds import odds_reference
 from .wave import Wave
 
-ROUND = int(os.environ.get("ROUND", 64))  # proposals estimated at once
-FIRST_GROUP = float(os.environ.get("FIRST", 8))
-GROW = float(os.environ.get("GROW", 1.2))
-GOOD = float(os.environ.get("GOOD", 0.3))
-TRIES = int(os.environ.get("TRIES", 2))
+ROUND = 64  # proposals estimated at once
+_FIRST_GROUP, _GROWTH, _FAIR_SHARE = 8, 1.2, 0.3
 
 
 def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
@@ -30,7 +26,7 @@ def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
     score, odds, top = _score(wave, screen, state.images, everyone)
     wave.begin(score.detach(), odds, top)
     screen.adopt(score, everyone, everyone)
-    group = torch.full_like(state.odds, FIRST_GROUP)
+    group = torch.full_like(state.odds, _FIRST_GROUP)
     yield len(everyone)
     for first in range(0, len(wave.steps), ROUND):
         index, value = (drawn.T for drawn in wave.propose(min(ROUND, len(wave.steps) - first)))
@@ -38,37 +34,43 @@ def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
             return
         change = (value - state.images.flatten(1).gather(1, index.clamp(min=0))) * (index >= 0)
         gain, region = screen.estimate(index, change)
-        gain, order = _promising(gain.nan_to_num(0, 0, 0) * (change != 0), region).sort(dim=1, descending=True, stable=True)
+        gain = _promising(gain.nan_to_num(0, 0, 0) * (change != 0), region)
+        rank = gain.argsort(dim=1, descending=True, stable=True).argsort(1)
         state.step.add_((index >= 0).sum(1))
-        rows, calls = everyone[gain[:, 0] > 0], 0
-        for _ in range(TRIES):
+        rows, calls = everyone[(gain > 0).any(1)], 0
+        for _ in range(2):  # a group that fails is tried once more, halved
             if not len(rows):
                 break
-            tried = (gain[rows] > 0) & (torch.arange(gain.shape[1], device=gain.device) < group[rows, None])
-            member, rank = tried.nonzero(as_tuple=True)
-            row, moment = rows[member], order[rows[member], rank]
-            images = state.images[rows]
-            images.flatten(1)[member, index[row, moment]] = value[row, moment]
-            score, odds, top = _score(wave, screen, images, rows)
-            calls += len(rows)
-
-            rise = score.detach() - state.best[rows]
-            rose, sizes = rise > 0, tried.sum(1)
-            kept, stays = rows[rose], rose[member]
-            state.images[kept], state.best[kept], state.odds[kept] = images[rose], score.detach()[rose], odds[rose].float()
-            entries = (row[stays], first + moment[stays])
-            state.trace_odds[entries] = state.odds[entries[0]]
-            state.trace_mark[entries] = torch.where(top[member[stays]], ACCEPTED_ON_TOP, ACCEPTED).to(torch.int8)
-            wave.effective_steps[entries] = state.step[entries[0]].int()
-            if len(kept):
-                screen.adopt(score, rose, kept)
-
-            # A group grows while it delivers a fair part of its promise, and halves when it fails.
-            delivered = rise > GOOD * (gain[rows] * tried).sum(1)
-            group[rows] = torch.where(rose, (group[rows] * torch.where(delivered, GROW, 1 / GROW)), sizes / 2).clamp(1, ROUND / 2)
-            rows = rows[~rose & (sizes > 1)]
+            tried = (gain[rows] > 0) & (rank[rows] < group[rows, None])
+            rise, sizes = _try_groups(wave, screen, rows, tried, index[rows], value[rows], first), tried.sum(1)
+            # A group grows while it delivers a fair share of its promise.
+            factor = torch.where(rise > _FAIR_SHARE * (gain[rows] * tried).sum(1), _GROWTH, 1 / _GROWTH)
+            group[rows] = torch.where(rise > 0, group[rows] * factor, sizes / 2).clamp(1, ROUND / 2)
+            rows, calls = rows[~(rise > 0) & (sizes > 1)], calls + len(rows)
         state.end.copy_(state.step.where(state.odds >= wave.goal.stop_odds, state.end))
         yield calls
+
+
+def _try_groups(
+    wave: Wave, screen: Screen, rows: Tensor, tried: Tensor, index: Tensor, value: Tensor, first: int
+) -> Tensor:
+    """Apply each row's `tried` proposals together, and keep them where the score rose. Returns its rise."""
+    state, images = wave.climbs, wave.climbs.images[rows]
+    member, moment = tried.nonzero(as_tuple=True)
+    images.flatten(1)[member, index[tried]] = value[tried]
+    score, odds, top = _score(wave, screen, images, rows)
+    rise = score.detach() - state.best[rows]
+    rose = rise > 0
+    if len(kept := rows[rose]):
+        screen.adopt(score, rose, kept)
+        state.images[kept], state.best[kept], state.odds[kept] = images[rose], score.detach()[rose], odds[rose].float()
+        member, moment = member[rose[member]], moment[rose[member]]
+        entries = (rows[member], first + moment)
+        assert wave.effective_steps is not None
+        wave.effective_steps[entries] = state.step[rows[member]].int()
+        state.trace_odds[entries] = odds[member].float()
+        state.trace_mark[entries] = torch.where(top[member], ACCEPTED_ON_TOP, ACCEPTED).to(torch.int8)
+    return rise
 
 
 def _promising(gain: Tensor, region: Tensor) -> Tensor:

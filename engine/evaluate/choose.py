@@ -136,7 +136,11 @@ def _takes_bf16_delta(job: Job) -> bool:
 def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
     if job.token_plan and precision != "fp8":
         on_delta = precision == "bf16" and not uses_triton(job.device)
-        return DeltaTokenEvaluator(job, job.token_plan) if on_delta else DenseTokenEvaluator(job, job.token_plan, precision)
+        return (
+            DeltaTokenEvaluator(job, job.token_plan)
+            if on_delta
+            else DenseTokenEvaluator(job, job.token_plan, precision)
+        )
     if precision not in (offered := tuple(STORAGE) if uses_triton(job.device) else ("fp32",)):
         raise SpoofError(f"on {job.device}, it runs in {', '.join(offered)} for a model that is no transformer")
     plan = make_plan(job.program, job.classifier.mean, job.classifier.std)

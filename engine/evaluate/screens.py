@@ -12,12 +12,8 @@ from .tokens.screen import TokenScreen
 def start_screen(job: Job, precision: str) -> Screen:
     try:
         if job.token_plan is None:
-            from .delta.planner import make_plan
-            from .delta.screen import CutScreen
-            screen = CutScreen(job, make_plan(job.program, job.classifier.mean, job.classifier.std))
-        else:
-            screen = TokenScreen(job, job.token_plan, precision)
-        images = probe_images(job, 1)
+            raise SpoofError("screening is for vision transformers; on a CNN the exact delta path gains faster")
+        screen, images = TokenScreen(job, job.token_plan, precision), probe_images(job, 1)
         require_close(screen.score(images).detach(), job.plain_logits(images), precision)
     except torch.OutOfMemoryError:
         raise

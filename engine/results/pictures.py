@@ -59,7 +59,9 @@ def _page(images: Tensor, rows: list[dict[str, Any]]) -> Image.Image:
         page.paste(to_picture(image).reduce(shrink).resize(size, Image.Resampling.NEAREST), (left, top))
         name = printable(short_name(row["name"]))[:26]
         title = f"class {name}" if name == str(row["target"]) else f"{row['target']} {name}"
-        verdict = f"{row['confidence']:.2%}, {'top-1' if row['success'] else 'not top-1'}" + ", screened" * row["screened"]
+        verdict = (
+            f"{row['confidence']:.2%}, {'top-1' if row['success'] else 'not top-1'}" + ", screened" * row["screened"]
+        )
         pen.text((left, top + size[1] + 2), title, "black", font)
         pen.text((left, top + size[1] + 19), verdict, _FOOLED if row["success"] else _NOT_FOOLED, font)
     return page

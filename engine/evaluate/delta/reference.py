@@ -33,17 +33,12 @@ def _finish(stage: Stage, x: Tensor, earlier: dict[int, Tensor], bias: Tensor | 
     return x if stage.addend is None else x + earlier[stage.addend]
 
 
-def forward_stage(stage: Stage, values: dict[int, Tensor], images: Tensor) -> Tensor:
-    """A stage's value before its activation."""
-    return _finish(stage, operate(stage, [values[s] for s in stage.sources] or [images]), values, stage.bias)
-
-
 def bases_of(plan: Plan, images: Tensor) -> Iterator[tuple[int, Tensor]]:
     """An ordinary forward pass, which yields each value that a rule needs."""
     last_read = {source: number for number, stage in enumerate(plan.stages) for source in stage.inputs}
     values: dict[int, Tensor] = {}
     for number, stage in enumerate(plan.stages):
-        x = forward_stage(stage, values, images)
+        x = _finish(stage, operate(stage, [values[s] for s in stage.sources] or [images]), values, stage.bias)
         if stage.watched or stage.activation:
             yield number, x
         values = {source: value for source, value in values.items() if last_read.get(source, 0) > number}

@@ -74,7 +74,9 @@ class DenseTokenEvaluator(_TokenEvaluator):
         limit = job.batch_size or job.dense_batch(dtype)
         self.wave_size = even_wave_size(job.rows, limit // (job.speculation or 1))
         deepest = min(limit // self.wave_size, MAX_DEPTH)
-        super().__init__(plan, job.speculation or best_depth(self.wave_size, USUAL_ACCEPTANCE, job.overhead, deepest), dtype)
+        super().__init__(
+            plan, job.speculation or best_depth(self.wave_size, USUAL_ACCEPTANCE, job.overhead, deepest), dtype
+        )
         job.in_flight = self._copies * self.wave_size
         self.capturable, self.burst = on_gpu, job.burst(job.in_flight)
         self.note = "transformer, with tokens reused"

@@ -1,0 +1,85 @@
+"""How whole commands grow with T, targets and workers, and what supervision costs: python -m benches.scaling"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import engine
+
+RESNET18, RESNET50 = "timm/resnet18.tv_in1k", "timm/resnet50.tv_in1k"
+
+
+def command(model: str, steps: int, targets: int, backend: str = "auto", workers: int = 0) -> float:
+    """Print the figures of one `spoof run`, and return its queries a second. Workers get a thread each."""
+    launcher, environment = [sys.executable], dict(os.environ)
+    if workers:
+        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", "--rdzv-backend=c10d"]
+        launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["-T", str(steps), "--targets", f"0-{targets - 1}", "--backend", backend, "--out", folder]
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            [*launcher, "-m", "engine", "run", model, *options], env=environment, stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        whole = time.perf_counter() - began
+        assert status == 0
+        config = engine.Result.load(folder).config
+    search: float = config["timings"]["search"]
+    print(
+        f"{model}, {config['backend']}, T {steps:,}, {targets} targets, {config['workers']} workers: search {search:.1f} s, "
+        f"{steps * targets / search:,.0f} queries/s; command {whole:.1f} s, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        flush=True,
+    )
+    return steps * targets / search
+
+
+def growth() -> None:
+    for steps, targets in ((100, 16), (1000, 16), (100, 160)):
+        command(RESNET18, steps, targets, "delta")
+    for steps in (15_000, 150_000):
+        command("lenet", steps, 10, "delta")
+
+
+def memory() -> None:
+    for backend, steps in (("onnx", 1), ("delta", 2)):
+        command(RESNET50, steps, 1000, backend)
+
+
+def models() -> None:
+    for model, steps, targets in (
+        (RESNET50, 150, 16), ("alexnet:random", 200, 128), ("timm/vgg16.tv_in1k", 300, 22), ("timm/densenet121.tv_in1k", 150, 16),
+    ):  # fmt: skip
+        command(model, steps, targets)
+
+
+def workers() -> None:
+    one, two = (command(RESNET18, 400, 32, "delta", count) for count in (1, 2))
+    print(f"two workers: {two / one:.2f}×")
+
+
+def supervision() -> None:
+    classifier, plain, watched = engine.Classifier(RESNET18), [], []
+    for _ in range(3):
+        plain.append(engine.spoof(classifier, 400, targets=range(16), backend="delta").config["timings"]["search"])
+        with tempfile.TemporaryDirectory() as folder:
+            # A write each two seconds: thirty times as often as by default.
+            checkpoint = engine.Checkpoint(folder, every=2)
+            result = engine.spoof(
+                classifier, 400, targets=range(16), backend="delta", checkpoint=checkpoint, callback=len
+            )
+            watched.append(result.config["timings"]["search"])
+    print(f"search, best of three: {min(plain):.2f} s plain, {min(watched):.2f} s with checkpoints and a callback")
+
+
+PARTS = {part.__name__: part for part in (growth, memory, models, workers, supervision)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    for name in parser.parse_args().parts or PARTS:
+        PARTS[name]()
