@@ -4,7 +4,6 @@ Each check is a process with a time limit, and a failure stops nothing. Logs go 
 """
 
 import contextlib
-import importlib.util
 import json
 import os
 import signal
@@ -82,7 +81,7 @@ def timed_checks(out: Path) -> list[Check]:
         bench(alexnet, "delta,compile,bare-compile", "fp16", 50),
         bench(vit, "delta,compile,bare-compile", "fp16", 90),
         bench(resnet, "delta", "fp8", 25),
-        Check(f"screened {vit}", [PYTHON, "-m", "benches.screening", vit, "--speed-only"], 40),
+        Check(f"screened {vit}", spoof_bench(vit, "screened", "fp16"), 40),
         *(Check(f"MAP-Elites {model}", [PYTHON, "-m", "benches.elites", model, *elites], 90) for model in PAPER),
         *(bench(model, "eager", "fp32", 40) for model in PAPER),
     ]
@@ -131,8 +130,7 @@ def main() -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     cuda_tools = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     os.environ["PATH"] += f"{os.pathsep}{cuda_tools}"
-    if not importlib.util.find_spec("engine._native"):
-        subprocess.run([PYTHON, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True)
+    subprocess.run([PYTHON, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True)
 
     def wanted(checks: list[Check]) -> list[Check]:
         return [check for check in checks if any(word in check.name for word in sys.argv[1:] or [""])]

@@ -31,8 +31,9 @@ def command(model: str, steps: int, targets: int, backend: str = "auto", workers
         config = engine.Result.load(folder).config
     search: float = config["timings"]["search"]
     print(
-        f"{model}, {config['backend']}, T {steps:,}, {targets} targets, {config['workers']} workers: search {search:.1f} s, "
-        f"{steps * targets / search:,.0f} queries/s; command {whole:.1f} s, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        f"{model}, {config['backend']}, T {steps:,}, {targets} targets, {config['workers']} workers: "
+        f"search {search:.1f} s, {steps * targets / search:,.0f} queries/s; "
+        f"command {whole:.1f} s, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
         flush=True,
     )
     return steps * targets / search
@@ -52,7 +53,8 @@ def memory() -> None:
 
 def models() -> None:
     for model, steps, targets in (
-        (RESNET50, 150, 16), ("alexnet:random", 200, 128), ("timm/vgg16.tv_in1k", 300, 22), ("timm/densenet121.tv_in1k", 150, 16),
+        (RESNET50, 150, 16), ("alexnet:random", 200, 128),
+        ("timm/vgg16.tv_in1k", 300, 22), ("timm/densenet121.tv_in1k", 150, 16),
     ):  # fmt: skip
         command(model, steps, targets)
 

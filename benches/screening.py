@@ -7,7 +7,6 @@ from tabulate import tabulate
 
 import engine
 from engine.kernels.pixel import log_odds
-from engine.models.modes import resolve_device
 
 TUNED_ON = (84, 640)
 
@@ -27,13 +26,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--targets", type=int, default=8, help="drawn at random")
-    parser.add_argument("--speed-only", action="store_true", help="a short screened run on every class")
     given = parser.parse_args()
     classifier = engine.Classifier(given.model)
-    if given.speed_only:
-        precision = "fp16" if resolve_device(None).type == "cuda" else "fp32"
-        print(f"screened, {precision}: {rate(engine.spoof(classifier, 256, screen=True, precision=precision))}")
-        return
     order = torch.randperm(classifier.num_classes, generator=torch.Generator().manual_seed(0)).tolist()
     targets = [target for target in order if target not in TUNED_ON][: given.targets]
     screened = engine.spoof(classifier, 25_000, targets=targets, screen=True, stop_at=0.95)

@@ -233,7 +233,8 @@ def test_nodes_that_reach_no_output_are_not_in_the_program():
     [
         ("nodes", 0, 999, "claims 999 nodes"), ("links", 0, -1, "-1 links"), ("activations", (0, 4), 9, "activation"),
         ("sources", (0, 0), 77, "from node 77"), ("targets", (0, 0), 2, "to node 2"),
-        ("sources", (0, 0), 4, "from node 4"), ("sources", (0, 0), 6, "cycle"), ("weights", (0, 1), math.nan, "weight is nan"),
+        ("sources", (0, 0), 4, "from node 4"), ("sources", (0, 0), 6, "cycle"),
+        ("weights", (0, 1), math.nan, "weight is nan"),
     ],
 )  # fmt: skip
 def test_a_damaged_genome_never_reaches_native_code(name, place, value, message, monkeypatch):

@@ -20,7 +20,7 @@ def test_its_spoof_commands_are_valid(tmp_path, capsys, monkeypatch):
     commands = [
         check.command[3:] for check in (*untimed_checks(), *timed_checks(tmp_path)) if check.command[2] == "engine"
     ]
-    assert len(commands) == 10
+    assert len(commands) == 11
     for subcommand, _, *options in commands:
         assert main([subcommand, "lenet", *options, "--device", "cuda:99"]) == 2
         assert "absent" in capsys.readouterr().err

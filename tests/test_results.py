@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -89,3 +90,26 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         Result.load(tmp_path)
     with pytest.raises(SpoofError, match="no saved result"):
         Result.load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("name", ["spoof", "cppn"])
+def test_what_format_1_stored_still_opens_and_resumes(name, lenet, tmp_path):
+    """Never write these files again: they stand for those that users have."""
+    shutil.copytree(STORED / f"format-1-{name}", tmp_path, dirs_exist_ok=True)
+    stored = Result.load(tmp_path)
+    torch.testing.assert_close(stored.logits, lenet(stored.images), atol=1e-4, rtol=0)
+    if name == "spoof":
+        assert torch.equal(stored.images_at(40), stored.images)
+        resumed = engine.spoof(lenet, 40, targets=[3, 7], checkpoint=tmp_path, device="cpu")
+    else:
+        assert torch.equal(engine.render_cppn(stored.genomes, 28), stored.images)
+        resumed = engine.cppn_fool(lenet, 10, 20, targets=[3, 7], checkpoint=tmp_path, device="cpu")
+    assert torch.equal(resumed.images, stored.images)
+    assert resumed.config["timings"]["search"] >= stored.config["timings"]["search"]
+
+
+def test_a_search_saved_in_format_1_goes_on(lenet):
+    search = engine.SpoofSearch.load(STORED / "format-1-search.safetensors")
+    for _ in range(20):
+        search.tell(lenet(search.ask()))
+    assert torch.equal(search.result().images, Result.load(STORED / "format-1-spoof").images)

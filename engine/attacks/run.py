@@ -16,7 +16,7 @@ from ..errors import SpoofError, cause_of
 from ..evaluate.choose import Choice, Route, check_request, choose
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
-from ..models.classifier import Classifier, Model, as_classifier
+from ..models.classifier import Classifier, Model, as_classifier, summarise_model
 from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
 from ..results.checkpoint import Checkpoint, Saved, differences
@@ -120,6 +120,8 @@ class Run:
         self._ready = time.perf_counter()
         self._searched: float | None = None
         options, leads = self.options, self.workers.rank == 0
+        if leads:
+            logger.info("%s\nRunning on %s: %s.", summarise_model(self._model), self.device, self.route)
         monitor = Monitor(
             search.status,
             leads and options.progress,

@@ -115,6 +115,8 @@ def _read_start(init: str, channels: int) -> Any:
         return init
     try:
         with Image.open(init) as file:
+            if file.mode.startswith(("I", "F")):
+                raise SpoofError(f"{init} has more than 8 bits a value, which would be clipped: save it with 8")
             picture = ImageOps.exif_transpose(file).convert("L" if channels == 1 else "RGB")
     except OSError as error:
         raise SpoofError(f"--init must be {', '.join(INITS)} or an image file: {cause_of(error)}") from error

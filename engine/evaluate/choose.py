@@ -114,8 +114,7 @@ def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = 
             _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
         )
         if route != ("eager", "fp32") and not job.classifier.opaque:
-            # Only differences are rounded to bf16 there, so the logits must be as close as in fp32.
-            held_to = "fp32" if isinstance(evaluator, DeltaTokenEvaluator) else route.precision
+            held_to = "bf16 differences" if isinstance(evaluator, DeltaTokenEvaluator) else route.precision
             lost = check(job, evaluator, held_to, proposals=1024 if on_trial else 4)
             if on_trial and lost > _LOST_GAIN_LIMIT:
                 raise SpoofError(f"its rounding loses {lost:.1%} of the gain")

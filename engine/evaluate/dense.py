@@ -27,6 +27,8 @@ class DenseEvaluator:
         self._adaptive = not job.speculation and (classifier.opaque or not (on_gpu or backend == "compile"))
         if not (self._adaptive or job.speculation):
             self._copies = best_depth(self.wave_size, USUAL_ACCEPTANCE, self._overhead, self._copies)
+        # A compiled model runs its whole batch anyway, so a small wave speculates in the spare places.
+        self._fills_batch = self._adaptive or (backend == "compile" and not job.speculation)
         self.capacity = job.in_flight = self._copies * self.wave_size
         self.runtime = RUNTIMES[backend](job, precision, self.capacity)
         self.capturable = on_gpu and self.runtime.capturable
@@ -45,7 +47,7 @@ class DenseEvaluator:
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         if not self._adaptive:
-            return self._copies
+            return len(self._wave) // self._rows
         rows = int(climbing.count_nonzero())
         if rows < self._rows:
             self._climbing = climbing.nonzero()[:, 0].to(self._images.device)
@@ -72,7 +74,7 @@ class DenseEvaluator:
 
     def _fill(self, images: Tensor) -> None:
         self._rows = rows = len(images)
-        copies = min(self.capacity // rows, self._most_copies) if self._adaptive else self._copies
+        copies = min(self.capacity // rows, self._most_copies) if self._fills_batch else self._copies
         self._wave = self.runtime.batch[: copies * rows]
         self._wave.unflatten(0, (-1, rows)).copy_(cast_values(self._normalise(images), self._wave.dtype))
 

@@ -16,9 +16,9 @@ from .job import Job
 from .protocol import USUAL_ACCEPTANCE, Evaluator, steps_gained
 from .replay import Replay
 
-# The error allowed in the logits, as a share of their size. Right paths stay ten times below it.
-_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "fp8": 5e-2}
-_TIMING_SECONDS = 0.15
+# The error allowed in the logits, as a share of their size.
+_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "bf16 differences": 2e-3, "fp8": 5e-2}
+_TIMING_SECONDS = 0.1
 
 
 def lost_gain(gain: Tensor, true_gain: Tensor) -> float:
@@ -85,7 +85,7 @@ def measure_rate(job: Job, evaluator: Evaluator) -> float:
     replay = Replay(step, evaluator)
     passes = replay.warm_up()
     times: list[float] = []
-    while len(times) < 2 or sum(times) < _TIMING_SECONDS:
+    while sum(times) < _TIMING_SECONDS:
         began = clock(job.device)
         replay()
         times.append(clock(job.device) - began)

@@ -42,7 +42,7 @@ class Replay:
 
     def warm_up(self) -> int:
         """Run until steps take their final form, and return how many that took."""
-        for _ in range(_WARM_UP + 1 if self._evaluator.capturable else 1):
+        for _ in range(_WARM_UP + 1 if self._evaluator.capturable else 0):
             self()
         return self._calls
 

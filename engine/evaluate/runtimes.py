@@ -59,7 +59,8 @@ class OnnxRuntime:
     def __init__(self, job: Job, precision: str, capacity: int) -> None:
         given, shape, tf32 = job.classifier.model, job.classifier.input_shape, precision == "tf32"
         if isinstance(given, OnnxModel):
-            self._model = given if job.device.type == "cpu" else OnnxModel(given.path, job.device, tf32)
+            as_loaded = job.device.type == "cpu" and not job.whole_images
+            self._model = given if as_loaded else OnnxModel(given.path, job.device, tf32, job.whole_images)
             self._reading = job.classifier.reading
         else:
             self._model = _export_to_onnx(job, DTYPES[precision], tf32)
@@ -138,4 +139,4 @@ def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, hushed():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)
-        return OnnxModel(path, job.device, tf32)
+        return OnnxModel(path, job.device, tf32, job.whole_images)

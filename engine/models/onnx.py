@@ -25,10 +25,11 @@ _MAX_CHANNELS = 4  # in telling NHWC from NCHW
 class OnnxModel:
     """Takes N×C×H×W floats, whatever batch size, layout and type the file asks for."""
 
-    def __init__(self, path: Path, device: torch.device = CPU, tf32: bool = False) -> None:
+    def __init__(self, path: Path, device: torch.device = CPU, tf32: bool = False, shares_cores: bool = False) -> None:
+        """`shares_cores` is for a caller whose own threads work between runs."""
         self.path, self.device = path, device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._session = _open_session(path, device, self._stream, tf32)
+        self._session = _open_session(path, device, self._stream, tf32, shares_cores)
         inputs = self._session.get_inputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _TYPES:
             found = ", ".join(f"{entry.type} {entry.shape}" for entry in inputs)
@@ -106,11 +107,14 @@ def has_cuda_provider() -> bool:
     return "CUDAExecutionProvider" in require("onnxruntime", "onnx").get_available_providers()
 
 
-def _open_session(path: Path, device: torch.device, stream: torch.cuda.Stream | None, tf32: bool) -> Any:
+def _open_session(
+    path: Path, device: torch.device, stream: torch.cuda.Stream | None, tf32: bool, shares_cores: bool
+) -> Any:
     runtime = require("onnxruntime", "onnx-gpu" if stream else "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # errors come back as exceptions
+    options.add_session_config_entry("session.force_spinning_stop", str(int(shares_cores)))
     providers: list[Any] = ["CPUExecutionProvider"]
     if stream:
         if not has_cuda_provider():

@@ -32,7 +32,8 @@ from .peers import passes_of
 logger = logging.getLogger("engine")
 
 PEERS = ("loop", "bare-compile", "bare-onnx")
-ROWS = (*PEERS, *reversed(BACKENDS))
+USUAL_ROWS = (*PEERS, *reversed(BACKENDS))
+ROWS = (*USUAL_ROWS, "screened")  # which counts proposals, not queries
 _WINDOWS = 5  # a row's time is cut into these, to show the spread
 _LATE_CLIMBS = 4
 
@@ -70,7 +71,7 @@ def bench(setup: Setup, rows: Sequence[str] | None = None) -> dict[str, Any]:
     report = {"model": classifier.describe(), **environment(device), "targets": count, "after": setup.after}
     del classifier
     measured = []
-    for name in rows or ROWS:
+    for name in rows or USUAL_ROWS:
         logger.info("Timing %s.", name)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             try:
@@ -185,7 +186,8 @@ def _ours(backend: str, classifier: Classifier, setup: Setup, starts: dict[str, 
             }
         config = spoof(
             classifier,
-            backend=backend,
+            backend="auto" if backend == "screened" else backend,
+            screen=backend == "screened",
             precision="auto" if backend == "reference" else setup.precision,
             device=setup.device,
             batch_size=setup.batch_size,

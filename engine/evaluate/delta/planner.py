@@ -52,9 +52,9 @@ def make_plan(program: ExportedProgram, mean: tuple[float, ...] | None, std: tup
     outputs = [builder.watch(maps[node]) for node in frontier]
     device = source.meta["val"].device
     with FlopCounterMode(display=False) as counter:
-        tail(*(torch.zeros(2, *builder.stages[stage].shape, device=device) for stage in outputs))
+        tail(*(torch.zeros(1, *builder.stages[stage].shape, device=device) for stage in outputs))
     first = next((name_of(node) for node in rest if name_of(node) != "sym_size"), "the output")
-    return Plan(builder.stages, outputs, tail, f"dense from {first} on", counter.get_total_flops() // 4)
+    return Plan(builder.stages, outputs, tail, f"dense from {first} on", counter.get_total_flops() // 2)
 
 
 def _shape_of(node: fx.Node) -> tuple[int, ...]:

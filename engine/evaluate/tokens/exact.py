@@ -5,6 +5,7 @@ last block only for the tokens that the head reads.
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -80,7 +81,7 @@ class DenseTokenEvaluator(_TokenEvaluator):
         job.in_flight = self._copies * self.wave_size
         self.capturable, self.burst = on_gpu, job.burst(job.in_flight)
         self.note = "transformer, with tokens reused"
-        rest = TokenPlan(**vars(plan) | {"blocks": [_converted(block, dtype) for block in plan.blocks]})
+        rest = dataclasses.replace(plan, blocks=[_converted(block, dtype) for block in plan.blocks])
         product = plain_product if on_gpu else Products(dtype)
         self._run: Callable[..., Tensor] = lambda x, qkv: rest.logits(rest.run(x, qkv, product))
         if on_gpu:
@@ -102,6 +103,7 @@ class DeltaTokenEvaluator(_TokenEvaluator):
         self.wave_size, job.in_flight = 1, self._copies  # one image's tokens fill the cores' caches
         self.note = "transformer, with tokens reused and linear layers on Δ"
         self._product = Products(torch.bfloat16, bias=False)
+        self._base: Journal = {}
 
     def commit(self, kept: Kept) -> None:
         super().commit(kept)
@@ -125,7 +127,7 @@ class DeltaTokenEvaluator(_TokenEvaluator):
             self._journals.append({})
             logits.append(self._plan.logits(self._plan.run(self._state[0][level], self._state[1][level], product)))
         if fresh:
-            self._base: Journal = self._journals[0]
+            self._base = self._journals[0]
         return torch.cat(logits)
 
 

@@ -49,7 +49,7 @@ class Block(NamedTuple):
 
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each (batch, heads, tokens, width)."""
-        return qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        return tuple(qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind())
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, scale=self.scale)

@@ -37,7 +37,7 @@ class _Layer(torch.autograd.Function):
         return forward(layer, x).float()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return context.back(gradient).float(), None, None, None
 
 
