@@ -71,7 +71,9 @@ class Genomes:
         return len(self.nodes)
 
     def __getitem__(self, rows: Any) -> Genomes:
-        chosen = torch.arange(len(self), device="cpu")[rows].view(-1)
+        # A plain slice stays a view: a gather would wake torch's threads, which then spin against the model's.
+        plain = isinstance(rows, slice) and rows.step is None
+        chosen = rows if plain else torch.arange(len(self), device="cpu")[rows].view(-1)
         return Genomes(self.outputs, *(array[chosen] for array in self.arrays()))
 
     def __setitem__(self, rows: Tensor, others: Genomes) -> None:

@@ -104,7 +104,7 @@ def test_auto_checks_and_times_the_delta_path_before_relying_on_it(triton_device
     monkeypatch.setattr(
         choose, "check", lambda job, evaluator, *_, **__: checked.append(type(evaluator).__name__) or 0.0
     )
-    monkeypatch.setattr(choose, "measure_rate", lambda job, evaluator: rates[type(evaluator).__name__])
+    monkeypatch.setattr(choose, "measure_rate", lambda job, evaluator, _: rates[type(evaluator).__name__])
     job, _ = planned(NETWORKS["residual"](), SHAPE, triton_device)
     job.steps = 100_000
     monkeypatch.setattr(choose, "_PROMISING", 0)

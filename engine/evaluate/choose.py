@@ -152,7 +152,7 @@ def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) ->
     best = Choice(_start(job, Route("eager", exact)), Route("eager", exact), "the run is too short to tune")
     if job.rows * job.steps < _SHORT_RUN * job.in_flight:
         return best
-    rates, notes = {best.route: measure_rate(job, best.evaluator)}, []
+    rates, notes = {best.route: _time(job, best.evaluator, best.route)}, []
     for route in _candidates(job, exact, tries_half):
         half = route.precision != exact
         if tries_half and route.backend == "compile" and half != (Route("eager", "fp16") in rates):
@@ -165,7 +165,7 @@ def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) ->
             route = Route("delta", "bf16")
         try:
             evaluator = _start(job, route, on_trial=half, if_promising=True)
-            rates[route] = measure_rate(job, evaluator)
+            rates[route] = _time(job, evaluator, route)
         except (SpoofError, torch.OutOfMemoryError) as error:
             notes.append(cause_of(error))
             logger.info("%s", notes[-1])
@@ -176,6 +176,12 @@ def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) ->
     timed = ", ".join(f"{route} {rate:,.0f}" for route, rate in rates.items())
     best.reason = "; ".join([f"queries/s when probed: {timed}", *notes])
     return best
+
+
+def _time(job: Job, evaluator: Evaluator, route: Route) -> float:
+    # A heavy model runs as fast on one image a thread, which takes less of a short run to find out.
+    heavy = job.device.type == "cpu" and route.backend in ("eager", "onnx") and job.overhead < 0.05
+    return measure_rate(job, evaluator, torch.get_num_threads() if heavy else None)
 
 
 def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:

@@ -70,9 +70,9 @@ def require_close(logits: Tensor, truth: Tensor, precision: str) -> None:
         raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
 
 
-def measure_rate(job: Job, evaluator: Evaluator) -> float:
+def measure_rate(job: Job, evaluator: Evaluator, most_rows: int | None = None) -> float:
     """Queries per second that a climb can expect."""
-    rows = evaluator.wave_size
+    rows = min(evaluator.wave_size, most_rows or evaluator.wave_size)
     evaluator.begin(probe_images(job, rows))
     depth = evaluator.depth(torch.ones(rows, dtype=torch.bool, device="cpu"), USUAL_ACCEPTANCE)
     index, value = _proposals(job, rows, depth)
