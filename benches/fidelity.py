@@ -13,7 +13,6 @@ from engine.attacks.start import start_images
 from engine.evaluate.choose import choose
 from engine.evaluate.job import Job
 from engine.evaluate.probe import lost_gain, nothing_kept
-from engine.evaluate.protocol import Evaluator
 from engine.kernels.draw import draw
 from engine.kernels.odds import target_odds
 from engine.kernels.pixel import make_streams
@@ -21,41 +20,46 @@ from engine.kernels.swap import swap_
 from engine.models.modes import arithmetic, isolated, resolve_device
 
 TARGETS = (84, 327, 489, 640)
+_NEAR_TIE = 3e-5  # in log-odds; fp32 errs by about 1e-6
 
 
 def measure_lost_gain(
-    classifier: Classifier, device: torch.device, route: tuple[str, str], images: Tensor, proposals: int
-) -> float:
-    """Score proposals on these images, one for each of TARGETS, and compare with the fp64 model."""
-    rows, images = len(images), images.to(device)
-    depth = 4
-    evaluator = choose(Job(classifier, device, rows, 1, rows * depth, depth), *route).evaluator
-    waves = zip(
-        images.split(evaluator.wave_size), torch.tensor(TARGETS, device=device).split(evaluator.wave_size), strict=True
-    )
-    gains = [pair for wave in waves for pair in _gains(classifier, evaluator, *wave, proposals // rows, depth)]
-    return lost_gain(*(torch.cat([gain.flatten() for gain in column]) for column in zip(*gains, strict=True)))
+    classifier: Classifier, device: torch.device, route: tuple[str, str], images: Tensor, proposals: int,
+    sieve: str | None = None,
+) -> float:  # fmt: skip
+    """Score proposals on these images, one for each of TARGETS, and compare with the fp64 model.
 
+    fp64 is slow on a CPU. With an fp32 back end as `sieve`, it decides only disagreements and near-ties.
+    """
+    images, targets = images.to(device), torch.tensor(TARGETS, device=device)
+    start, steps = torch.zeros_like(targets), proposals // len(images)
+    index, value = draw(make_streams(classifier.input_shape, targets, seed=7, levels=256), start, start + steps, steps)
 
-def _gains(
-    classifier: Classifier, evaluator: Evaluator, images: Tensor, targets: Tensor, steps: int, depth: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    rows, device = len(images), images.device
+    def gains_on(backend: str, precision: str) -> Tensor:
+        evaluator = choose(Job(classifier, device, len(images), 1, speculation=1), backend, precision).evaluator
+        columns = []
+        for rows in torch.arange(len(images)).split(evaluator.wave_size):
+            base, gains = target_odds(evaluator.begin(images[rows]), targets[rows])[0], []
+            for place, new in zip(index[:, rows], value[:, rows], strict=True):
+                gains.append(target_odds(evaluator.query(place[None], new[None]), targets[rows])[0] - base)
+                evaluator.commit(nothing_kept(len(rows), device))
+            columns.append(torch.stack(gains))
+        return torch.cat(columns, 1)
+
+    gain = gains_on(*route)
+    truth = gains_on(sieve, "fp32") if sieve else torch.zeros_like(gain)
     exact = classifier.network(device, torch.float64)
 
-    def true_odds(batch: Tensor) -> Tensor:
-        return target_odds(exact(classifier.normalise(batch.double())), targets)[0].view(-1, rows)
+    def true_odds(batch: Tensor, rows: Tensor | slice) -> Tensor:
+        return target_odds(exact(classifier.normalise(batch.double())), targets[rows])[0]
 
-    base, true_base = target_odds(evaluator.begin(images), targets)[0], true_odds(images)
-    start = torch.zeros_like(targets)
-    streams = make_streams(classifier.input_shape, targets, seed=7, levels=256)
-    for first in range(0, steps, depth):
-        index, value = draw(streams, start + first, start + first + depth, depth)
-        gain = target_odds(evaluator.query(index, value), targets)[0].view(-1, rows) - base
-        evaluator.commit(nothing_kept(rows, device))
-        changed = images.repeat(depth, 1, 1, 1)
-        swap_(changed, index.flatten(), value.flatten())
-        yield gain, true_odds(changed) - true_base
+    base = true_odds(images, slice(None))
+    for doubtful in ((truth.abs() < _NEAR_TIE) | ((gain > 0) != (truth > 0))).nonzero().split(16):
+        step, rows = doubtful.T.contiguous()
+        if len(rows):
+            swap_(changed := images[rows], index[step, rows], value[step, rows])
+            truth[step, rows] = true_odds(changed, rows) - base[rows]
+    return lost_gain(gain, truth)
 
 
 def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int) -> Iterator[float]:
@@ -81,6 +85,7 @@ def main() -> None:
     parser.add_argument("--proposals", type=int, default=2048, help="half early in a climb, half late")
     parser.add_argument("--steps", type=int, help="where late is (1,500), or the drift's climb (50,000)")
     parser.add_argument("--screen", action="store_true", help="reach the late images by screening, which is quicker")
+    parser.add_argument("--sieve", help="an fp32 back end that settles the clear cases, such as onnx")
     given = parser.parse_args()
     classifier, device, route = (
         Classifier(given.model),
@@ -95,7 +100,9 @@ def main() -> None:
         late = given.steps or 1500
         result = spoof(classifier, late, targets=TARGETS, device=device, screen=given.screen)
         for step in (late // 50, late):
-            lost = measure_lost_gain(classifier, device, route, result.images_at(step), given.proposals // 2)
+            lost = measure_lost_gain(
+                classifier, device, route, result.images_at(step), given.proposals // 2, given.sieve
+            )
             print(
                 f"{given.model}: lost gain {lost:.5%} over {given.proposals // 2} proposals at step {step}", flush=True
             )

@@ -33,6 +33,7 @@ def doomed(attack, folder, how, count):
         if how != "write" and next(calls) == count:
             os.kill(os.getpid(), getattr(signal, how))
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     ledger.SLICE = SLICE
     torch.set_num_threads(1)
     if how == "write":

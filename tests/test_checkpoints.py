@@ -1,3 +1,4 @@
+import functools
 import itertools
 import multiprocessing
 import random
@@ -74,10 +75,11 @@ def test_a_signal_writes_a_checkpoint_and_then_has_its_effect(attack, how, code,
 
 
 @every_attack
-def test_ctrl_c_without_a_checkpoint_hands_over_the_work(attack, classifier, monkeypatch):
+def test_ctrl_c_without_a_checkpoint_hands_over_the_work(attack, classifier, request):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals reach only the main thread")
-    handler = signal.getsignal(signal.SIGINT)
+    handler = signal.default_int_handler  # a shell's background jobs ignore the signal
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
     result = run(attack, classifier, **at_look(14, lambda: signal.raise_signal(signal.SIGINT)))
     assert signal.getsignal(signal.SIGINT) is handler
     assert result.config["stopped"] == "signal"
