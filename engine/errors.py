@@ -1,6 +1,8 @@
 """The one exception that the library raises for bad input."""
 
+import contextlib
 import importlib
+import inspect
 from typing import Any
 
 
@@ -12,6 +14,16 @@ def cause_of(error: BaseException, limit: int = 300) -> str:
     """Another library's exception as one short line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "…"
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    """Refuse a user's function, if one is given, that cannot be called with these arguments."""
+    try:
+        if function is not None:
+            with contextlib.suppress(ValueError):  # some built-ins show no signature
+                inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise SpoofError(f"{name} must be a function of ({', '.join(parameters)}): {error}") from error
 
 
 def require(module: str, extra: str) -> Any:

@@ -71,7 +71,15 @@ def test_refused_tells_results_and_saves_leave_the_state_whole(classifier, tmp_p
             search.tell(torch.zeros(3, 6))
         images = search.ask(copy=False)
         logits, asked = classifier(images), images.clone()
-        for wrong in (logits[:2], logits[:, :4], logits.argmax(1), "scores", None):
+        for wrong in (
+            logits[:2],
+            logits[:, :4],
+            logits.argmax(1),
+            "scores",
+            None,
+            [[1.0, 2.0], [1.0], []],
+            *[logits.softmax(1)][:step],
+        ):
             with pytest.raises(SpoofError):
                 search.tell(wrong)
         with pytest.raises(SpoofError):

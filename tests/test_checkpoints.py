@@ -149,7 +149,7 @@ def test_a_failing_service_is_never_asked_the_same_proposal_twice(classifier, tm
         ({"targets": [1]}, "targets was"),
         ({"init": torch.ones(3, 12, 10)}, "start images"),
         ({"levels": 4}, "levels was 256"),
-        ({"objective": lambda logits, targets: logits[:, 1]}, "objective's value"),
+        ({"objective": lambda logits, targets: -logits[:, 0]}, "objective's value"),
         (
             {"model": lambda: engine.Classifier(small_cnn()[:], (3, 12, 10), [0.4, 0.5, 0.6], [0.2, 0.25, 0.3])},
             "weights_sha256",

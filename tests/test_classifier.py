@@ -120,6 +120,13 @@ def test_a_leading_background_class_shifts_the_names():
     assert resolve_targets(["background", "peacock"], classifier.labels).tolist() == [0, 85]
 
 
+def test_labels_as_a_mapping_go_by_its_indices():
+    for labels in ({"b": 1, "a": 0}, {1: "b", 0: "a"}):
+        assert Classifier(small_cnn(classes=2), SHAPE, labels=labels).labels == ["a", "b"]
+    with pytest.raises(SpoofError, match="count from 0"):
+        Classifier(small_cnn(classes=2), SHAPE, labels={1: "a", 2: "b"})
+
+
 def test_targets_by_name():
     labels = imagenet_labels()
     assert resolve_targets([84, "Manhole_Cover", "Tinca tinca"], labels).tolist() == [84, 640, 0]
@@ -249,6 +256,7 @@ def test_a_missing_extra_is_named(monkeypatch):
             "random even in eval mode",
         ),
         (lambda: Classifier(lambda x: (x - x.mean(0)).flatten(1), SHAPE), "others in its batch"),
+        (lambda: Classifier(lambda x: 100 * x.flatten(1).softmax(1), SHAPE), "percentages"),
         (lambda: Classifier(small_cnn(), SHAPE, mean=0.5), "together"),
         (lambda: Classifier(small_cnn(), SHAPE, mean=[0, 0], std=[1, 1]), "3 input channels"),
         (lambda: Classifier(small_cnn(), SHAPE, mean=0, std=0), "std above 0"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 import engine
 from engine.cli import main
-from engine.cli.options import read_labels
+from engine.models.labels import read_labels
 from engine.models.lenet import build_lenet
 
 
@@ -47,7 +47,7 @@ def test_own_weights_labels_normalisation_and_start_image(tmp_path):
         ("a.json", b'["cat", "dog"]'),
         ("a.json", b'{"1": "dog", "0": "cat"}'),
         ("a.json", b'{"dog": 1, "cat": 0}'),
-        ("a.JSON", b'{"0": ["n01", "cat"], "1": ["n02", "dog"]}'),
+        ("a.txt", b'{"0": ["cat"], "1": ["dog"]}'),
     ],
 )
 def test_label_files_as_people_save_them(tmp_path, name, data):
@@ -87,6 +87,17 @@ def test_a_folder_with_another_result_is_left_alone(capsys, tmp_path):
     assert main(["run", "lenet", "-T", "5", "--out", "run", "--overwrite"]) == 0
     assert main(["run", "lenet", "-T", "5", "--out", "run", "--seed", "1"]) == 2
     assert "seed was 0, now 1" in capsys.readouterr().err
+
+
+def test_a_checkpoint_does_not_license_replacing_someone_elses_result(lenet, tmp_path):
+    arguments = ["run", "lenet", "-T", "5", "--out", "run"]
+    assert main(arguments) == 0
+    (tmp_path / "run" / "gallery.png").unlink()
+    assert main(arguments) == 0
+    assert (tmp_path / "run" / "gallery.png").exists()
+    engine.spoof(lenet, 9, seed=5).save("run", overwrite=True)
+    assert main(arguments) == 2
+    assert engine.Result.load("run").config["seed"] == 5
 
 
 def test_help_imports_nothing_heavy():

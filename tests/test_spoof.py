@@ -256,6 +256,8 @@ def test_a_model_that_cannot_be_exported_takes_a_dense_back_end(monkeypatch):
         ({"device": "gpu"}, "not known"),
         ({"batch_size": 0}, "batch_size"),
         ({"objective": lambda logits, targets: logits}, "one score an image"),
+        ({"objective": lambda logits: logits}, "function of"),
+        ({"checkpoint": True}, "must be a folder"),
         ({"distributed": True}, "init_process_group"),
     ],
 )

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError, require
+from ..errors import SpoofError, cause_of, require
 from ..kernels.dispatch import adopt
 from ..kernels.draw import MAX_STEPS
 from ..kernels.pixel import make_streams, whole_number
 from ..kernels.swap import swap_
-from ..models.labels import Targets, as_list, default_labels, imagenet_labels, resolve_targets
+from ..models.labels import Labels, Targets, as_list, default_labels, imagenet_labels, read_labels, resolve_targets
 from ..models.modes import isolated, resolve_device
 from ..models.outputs import KINDS, Reading, find_scores, infer_kind
 from ..results.pixels import unpack
@@ -46,7 +46,7 @@ class SpoofSearch:
         levels: int | None = 256,
         stop_at: float | None = None,
         outputs: str = "auto",
-        labels: Sequence[str] | None = None,
+        labels: Labels | None = None,
         device: str | torch.device | None = None,
         library: str = "torch",
     ) -> None:
@@ -58,12 +58,13 @@ class SpoofSearch:
             raise SpoofError(f"{library} arrays cannot be on {place}")
         self._library = require("cupy", "cupy") if library == "cupy" else importlib.import_module(library)
         with isolated():
-            shape = tuple(whole_number("each size in input_shape", size, 1) for size in input_shape)
+            shape = tuple(whole_number("each size in input_shape", size, 1) for size in as_list(input_shape))
             indices, labels = _resolve(targets, labels)
             streams = make_streams(shape, indices, seed, levels)
             check_memory(len(indices), shape, len(labels or ()))
             self._ledger = Ledger(streams, start_images(init, shape, streams), make_goal(None, stop_at), place)
             self._notes: dict[str, Any] = {"outputs": outputs, "labels": labels, "told": None, "seconds": 0.0}
+            self._notes["inferred"] = outputs == "auto"
             self._notes["settings"] = self._ledger.settings(init, stop_at)
             self._best = torch.empty(len(indices), dtype=torch.float64, device=place)
             self._logits = torch.empty(len(indices), 0, dtype=torch.float32, device=place)
@@ -97,7 +98,12 @@ class SpoofSearch:
         if wave is None or self._change is None:
             raise SpoofError("tell must follow an ask, once")
         with torch.inference_mode(False), torch.no_grad():
-            logits, climbed = self._read(wave, scores, objective)  # refuses before anything changes
+            try:
+                logits, climbed = self._read(wave, scores, objective)  # refuses before anything changes
+            except SpoofError:
+                raise
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise SpoofError(f"tell takes numbers, a row for each image: {cause_of(error)}") from error
             if climbed is not None:
                 wave.goal = wave.goal._replace(objective=lambda *_: climbed)
             self._undo(wave)
@@ -236,6 +242,8 @@ class SpoofSearch:
                 kind = infer_kind(table, kind, from_sigmoid=None)
             if kind == "probabilities" and ((table < 0) | (table > 1)).any():
                 raise SpoofError("these scores lie outside [0, 1], but the first were probabilities")
+            if kind == "logits" and notes["inferred"] and table.min() >= 0 and (table.sum(1) - 1).abs().max() < 1e-6:
+                raise SpoofError("these scores are probabilities, but the first were logits")
             logits = Reading(key, kind).logits(output, count).to(device)
         expected = self._logits.shape[1] or len(notes["labels"] or ())
         if logits.shape[1] <= highest or expected not in (0, logits.shape[1]):
@@ -247,12 +255,12 @@ class SpoofSearch:
         return logits, climbed
 
 
-def _resolve(targets: Targets, labels: Sequence[str] | None) -> tuple[Tensor, list[str] | None]:
+def _resolve(targets: Targets, labels: Labels | None) -> tuple[Tensor, list[str] | None]:
     """The targets' indices, and the class names if they are known before any scores are."""
     listed = None if targets is None else as_list(targets)
     if labels is None and listed is None:
         raise SpoofError("name the targets, or give labels for all the classes")
     if labels is None and any(isinstance(target, str) for target in listed or ()):
         labels = imagenet_labels()
-    names = None if labels is None else [str(label) for label in labels]
+    names = None if labels is None else read_labels(labels)
     return resolve_targets(listed, names or range(MAX_STEPS)), names  # type: ignore[arg-type]

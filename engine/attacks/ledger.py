@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError
+from ..errors import SpoofError, check_function
 from ..kernels.advance import ACCEPTED_ON_TOP
 from ..kernels.draw import MAX_STEPS, Streams
 from ..results.climb_log import ClimbLog
@@ -25,8 +25,7 @@ Entries = np.ndarray[Any, Any]
 
 
 def make_goal(objective: Objective | None, stop_at: float | None) -> Goal:
-    if objective is not None and not callable(objective):
-        raise SpoofError(f"objective must be a function of (logits, targets), not {objective!r}")
+    check_function("objective", objective, "logits", "targets")
     if stop_at is None:
         return Goal(objective, math.nan)
     if not (isinstance(stop_at, int | float | np.floating) and 0 < stop_at < 1):

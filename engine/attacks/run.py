@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, cause_of, check_function
 from ..evaluate.choose import Choice, Route, check_request, choose
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
@@ -80,6 +81,7 @@ class Run:
         self._check_workers_agree()
         saved = self.checkpoint and self.checkpoint.load(self._settings, budget)
         state, self._earlier = self.workers.share(*(saved or ({}, {})))
+        self._id = self._earlier.get("id") or uuid.uuid4().hex  # ties a result to its checkpoint
         if state:
             logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
         return state
@@ -94,8 +96,10 @@ class Run:
         """The objective's value on fixed logits tells it from others, where its name may not."""
         identity: dict[str, Any] = {"targets": targets.tolist()}
         if objective and (self.checkpoint or self.workers.count > 1):
-            logits = torch.arange(self.classifier.num_classes, device=self.device).float().sin()[None]
-            value = torch.as_tensor(objective(logits, targets[:1].to(self.device))).nan_to_num()
+            rows = torch.arange(64, device=self.device)
+            logits = (rows[:, None] + torch.arange(self.classifier.num_classes, device=self.device) ** 2).float().sin()
+            logits = logits * 2.0 ** (rows[:, None] % 8 - 3) + (rows[:, None] % 5 - 2)  # from flat to very sure
+            value = torch.as_tensor(objective(logits, targets.to(self.device)[rows % len(targets)])).nan_to_num(0, 0, 0)
             identity["the objective's value"] = {"sample": value.flatten().tolist()}
         return identity
 
@@ -182,7 +186,7 @@ class Run:
                 "reached": reached,
                 "finished": finished,
             }
-            notes |= {"route": self.route, "reason": self.reason, "device": self.device.type}
+            notes |= {"id": self._id, "route": self.route, "reason": self.reason, "device": self.device.type}
             self.checkpoint.save(Saved(state, notes | {"timings": self._timings()}))
 
     def _rescue(self, search: Search, error: BaseException) -> None:
@@ -202,6 +206,7 @@ class Run:
 
     def _record(self, stopped: str | None) -> dict[str, Any]:
         return self._config | {
+            "id": self._id,
             "stopped": stopped,
             "model": self._model,
             "backend": self.route.backend,
@@ -218,8 +223,11 @@ class Run:
 @contextlib.contextmanager
 def open_run(model: Model, options: Options) -> Iterator[Run]:
     began, device = time.perf_counter(), resolve_device(options.device)
-    if options.callback is not None and not callable(options.callback):
-        raise SpoofError(f"callback must be a function of a dict of metrics, not {options.callback!r}")
+    check_function("callback", options.callback, "metrics")
+    if not (isinstance(options.callback_every, int | float) and options.callback_every >= 0):
+        raise SpoofError(f"callback_every must be 0 seconds or more, not {options.callback_every!r}")
+    if not isinstance(options.checkpoint, Checkpoint | str | os.PathLike | None):
+        raise SpoofError(f"checkpoint must be a folder, not {options.checkpoint!r}")
     with contextlib.ExitStack() as scope:
         scope.enter_context(isolated())
         if device.type == "cuda":

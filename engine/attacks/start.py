@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..kernels.dispatch import adopt
 from ..kernels.draw import Streams
 from ..results.pixels import pack
 
@@ -60,7 +61,7 @@ def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:
 
 def _given_images(init: Any, shape: tuple[int, ...], rows: int) -> Tensor:
     try:
-        given = torch.as_tensor(init).detach()
+        given = torch.as_tensor(adopt(init))
     except (TypeError, RuntimeError, ValueError) as error:
         raise SpoofError(f"init must be {', '.join(INITS)} or a tensor, not a {type(init).__name__}") from error
     if given.shape not in (shape, (1, *shape), (rows, *shape)):

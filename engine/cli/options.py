@@ -2,18 +2,15 @@
 
 import argparse
 import csv
-import json
 import re
 from pathlib import Path
 from typing import Any
-
-from ..errors import SpoofError, cause_of
 
 MODEL_HELP = (
     "lenet, a torchvision name (resnet50, resnet50:IMAGENET1K_V2, alexnet:random), a Hugging Face name "
     "(timm/resnet50.tv_in1k), an ONNX file, a saved model's folder, or file.py:factory"
 )
-_CLASSIFIER_OPTIONS = ("model", "input_shape", "mean", "std", "outputs", "weights", "num_classes")
+_CLASSIFIER_OPTIONS = ("model", "input_shape", "mean", "std", "outputs", "labels", "weights", "num_classes")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +48,6 @@ def add_speed_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
 def classifier_options(given: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(given, name) for name in _CLASSIFIER_OPTIONS}
     options["normalize"] = given.normalize != "false" and given.normalize
-    options["labels"] = given.labels and read_labels(given.labels)
     return options
 
 
@@ -78,19 +74,3 @@ def target_list(text: str) -> list[int | str]:
         else:
             targets.append(int(part) if re.fullmatch(r"-?\d+", part) else part)
     return targets
-
-
-def read_labels(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        listed = json.loads(text) if path.suffix.lower() == ".json" else text.strip().splitlines()
-        if isinstance(listed, dict):  # index to name, or name to index as in ImageFolder.class_to_idx
-            by_name = all(isinstance(value, int) for value in listed.values())
-            by_index = {str(index): name for name, index in listed.items()} if by_name else listed
-            listed = [by_index[str(index)] for index in range(len(listed))]
-        labels = [(name[-1] if isinstance(name, list) else name).strip() for name in listed]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise SpoofError(f"cannot read class names from {path}, which must be UTF-8: {cause_of(error)}") from error
-    if "" in labels:
-        raise SpoofError(f"{path} has no name for class {labels.index('')}: remove the blank line, or fill it")
-    return labels

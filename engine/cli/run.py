@@ -74,8 +74,7 @@ def execute(given: argparse.Namespace) -> None:
     with launched(given.device) as distributed, contextlib.ExitStack() as scope:
         leads = not distributed or torch.distributed.get_rank() == 0
         if leads:
-            # Beside a checkpoint lies that run's own result, and the checkpoint refuses any other run.
-            check_folder(folder, given.overwrite or checkpoint.path.exists())
+            check_folder(folder, given.overwrite or checkpoint.made_the_result())
             scope.enter_context(checkpoint)
         classifier = Classifier(**classifier_options(given))
         options = {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
@@ -117,6 +116,8 @@ def _read_start(init: str, channels: int) -> Any:
         with Image.open(init) as file:
             if file.mode.startswith(("I", "F")):
                 raise SpoofError(f"{init} has more than 8 bits a value, which would be clipped: save it with 8")
+            if file.has_transparency_data and file.convert("RGBA").getchannel("A").getextrema() != (255, 255):
+                raise SpoofError(f"{init} is partly transparent, so its colours are ambiguous: flatten it first")
             picture = ImageOps.exif_transpose(file).convert("L" if channels == 1 else "RGB")
     except OSError as error:
         raise SpoofError(f"--init must be {', '.join(INITS)} or an image file: {cause_of(error)}") from error

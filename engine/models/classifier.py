@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError, cause_of
 from ..kernels.pixel import whole_number
-from .labels import default_labels
+from .labels import Labels, default_labels, read_labels
 from .loading import Loaded, load_model
 from .modes import CPU, arithmetic, converted, evaluating, isolated, resolve_device, tensors_of
 from .network import Network
@@ -55,7 +55,7 @@ class Classifier:
         std: PerChannel = None,
         normalize: str | bool = "auto",
         outputs: str = "auto",
-        labels: Sequence[str] | None = None,
+        labels: Labels | None = None,
         *,
         weights: str | os.PathLike[str] | None = None,
         num_classes: int | None = None,
@@ -73,7 +73,7 @@ class Classifier:
             self.mean, self.std = _normalisation(facts, mean, std, normalize, self.input_shape[0])
             if isinstance(self.model, OnnxModel) and self.model.dtype is torch.uint8 and self.mean:
                 raise SpoofError(f"{self.name} takes uint8 pixels, so it cannot be given normalised ones")
-            labels = facts.labels if labels is None else labels
+            labels = facts.labels if labels is None else read_labels(labels)
             classes = head_width(self.model) if labels is None else len(labels)
             try:
                 self.num_classes = self._probe(outputs, classes, self.home or CPU)
@@ -251,7 +251,7 @@ def _normalisation(
     means, stds = (torch.as_tensor(v, dtype=torch.float64).flatten().tolist() for v in (mean, std))
     means, stds = (values * channels if len(values) == 1 else values for values in (means, stds))
     if not len(means) == len(stds) == channels:
-        raise SpoofError(f"mean and std have {len(means)} and {len(stds)} values for {channels} input channels")
+        raise SpoofError(f"the normalisation has {len(means)} means and {len(stds)} stds for {channels} input channels")
     if not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
         raise SpoofError(f"mean must be finite and std above 0, not {means} and {stds}")
     return tuple(means), tuple(stds)

@@ -81,6 +81,8 @@ def infer_kind(scores: Tensor, declared: str, from_sigmoid: bool | None) -> str:
         raise SpoofError('outputs="probabilities", but the model gives values outside [0, 1]')
     if declared != "auto":
         return declared
+    if not binary and finite.min() >= 0 and bool(((finite.sum(1) - 100).abs() < 0.1).all()):
+        raise SpoofError("the model's scores sum to 100, like percentages: divide them by 100")
     if not bounded:
         return "logits"  # log-probabilities are logits too
     if not binary and bool(((finite.sum(1) - 1).abs() < 0.01).all()):

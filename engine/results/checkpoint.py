@@ -10,7 +10,7 @@ import filelock
 from torch import Tensor
 
 from ..errors import SpoofError
-from .files import LAST_FILE
+from .files import LAST_FILE, load_result
 from .store import read_store, write_store
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -52,6 +52,13 @@ class Checkpoint:
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._due
+
+    def made_the_result(self) -> bool:
+        """Whether the result in this folder is this checkpoint's own, and so may be continued."""
+        try:
+            return bool(read_store(self.path, "checkpoint")[1]["id"] == load_result(self.folder)[1]["config"].get("id"))
+        except SpoofError:
+            return False
 
     def load(self, settings: dict[str, Any], budget: int) -> Saved | None:
         try:

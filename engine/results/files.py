@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..errors import SpoofError, cause_of
-from .pictures import write_gallery, write_images
+from .pictures import PER_PAGE, write_gallery, write_images
 from .store import FORMAT_VERSION, read_store, write_store
 from .tables import records, write_csv
 
@@ -62,13 +63,13 @@ def load_result(folder: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict
 
 
 def holds_result(folder: Path, result: Result) -> bool:
-    """Whether these images and query counts are saved there already, down to the last file written."""
+    """Whether these images and query counts are saved there already, with every file."""
     try:
         saved = type(result).load(folder)
     except SpoofError:
         return False
-    same = saved.images.equal(result.images) and saved.queries.equal(result.queries)
-    return same and (folder / LAST_FILE).exists()
+    same = saved.images.equal(result.images) and saved.queries.equal(result.queries) and saved.labels == result.labels
+    return same and len(_views_in(folder)) >= 2 + len(result) + math.ceil(len(result) / PER_PAGE)
 
 
 def _views_in(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from .tables import printable, records
 if TYPE_CHECKING:
     from .result import Result
 
-_PER_PAGE = 100
+PER_PAGE = 100
 _TILE, _GAP, _CAPTION = 224, 8, 38
 _FOOLED, _NOT_FOOLED = "#16702b", "#b3261e"
 
@@ -39,8 +39,8 @@ def write_images(result: Result, folder: Path) -> None:
 
 def write_gallery(result: Result, folder: Path) -> None:
     rows = records(result)
-    for page, first in enumerate(range(0, len(rows), _PER_PAGE), start=1):
-        part = slice(first, first + _PER_PAGE)
+    for page, first in enumerate(range(0, len(rows), PER_PAGE), start=1):
+        part = slice(first, first + PER_PAGE)
         name = "gallery.png" if page == 1 else f"gallery-{page}.png"
         _page(result.images[part], rows[part]).save(folder / name, compress_level=3)
 

@@ -29,6 +29,7 @@ def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[s
     }
     partial = path.with_name(f".{path.name}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         mode = partial.stat().st_mode  # safetensors may write for the owner alone, whatever the umask
         save_file(tensors, partial, metadata)

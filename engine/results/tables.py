@@ -31,6 +31,8 @@ def attack_name(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
+    if result.confidence.isnan().all():
+        return f"no class scores, median PCR {result.pcr.quantile(0.5):.2%}"
     return (
         f"median confidence {result.confidence.nanquantile(0.5):.2%}, "
         f"Fooling-ASR {result.success.float().mean():.1%} ({int(result.success.sum())} of {len(result)}), "
