@@ -64,6 +64,11 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
     if not any(map(seen_by_others, program.graph.nodes)):
         return program
+    for node in list(program.graph.nodes):  # torch 2.11 would rewrite an idle dropout as a copy, which it is not
+        if "dropout" in name_of(node) and name_of(node) in ALIASES and not arguments_of(node)["train"]:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
     with hushed():
         rewritten: ExportedProgram = program.run_decompositions({})
     return rewritten
