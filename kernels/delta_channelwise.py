@@ -51,7 +51,7 @@ def channelwise_(
     block = channel_block(ceil_div(count, 32) * 32)
     tile = _TILE_VALUES // block
     grid = (ceil_div(positions, tile), ceil_div(count, block))
-    constants = (kind, *(activation or (None, 0.0, 0.0)), tile, block)
+    constants = (kind, addend is not None, *(activation or (None, 0.0, 0.0)), tile, block)
     launch(_channelwise, grid, out.total, out, addend, *arguments, offset, count, rows, *constants)
 
 
@@ -75,7 +75,7 @@ def _base_at(source: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, chan
 @jit("rows")
 def _channelwise(
     total: tl.tensor, out: tl.tensor, addend: tl.tensor, scale: tl.tensor, source: tl.tensor, second: tl.tensor,
-    offset: tl.tensor, count: tl.tensor, rows: tl.tensor, KIND: tl.constexpr,
+    offset: tl.tensor, count: tl.tensor, rows: tl.tensor, KIND: tl.constexpr, ADDS: tl.constexpr,
     ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(0) * BLOCK_M >= tl.load(total):
@@ -118,4 +118,4 @@ def _channelwise(
             load_delta(source, box, y, x, channel, wanted) * gate + _base_at(source, row, y, x, channel) * gate_change
         )
     change *= tl.load(scale + offset + channel[None, :], wanted, other=0.0)
-    finish(change, out, addend, spots, offset + channel, wanted, tl.program_id(1), rows, ACTIVATION, A, B)
+    finish(change, out, addend, spots, offset + channel, wanted, tl.program_id(1), rows, ADDS, ACTIVATION, A, B)

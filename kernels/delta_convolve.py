@@ -86,8 +86,9 @@ def convolve_(
     block = channel_block(out.channels)
     grid = (ceil_div(positions, tiling.positions) * (out.channels // block),)
     launch(
-        _convolve, grid, out.total, out, source, addend, kernel, rows, *(activation or (None, 0.0, 0.0)),
-        "tf32" if tf32 else "ieee", tiling.positions, block, inner_block(source.channels, kernel.weights.dtype),
+        _convolve, grid, out.total, out, source, addend, kernel, rows, addend is not None,
+        *(activation or (None, 0.0, 0.0)), "tf32" if tf32 else "ieee",
+        tiling.positions, block, inner_block(source.channels, kernel.weights.dtype),
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
@@ -95,7 +96,7 @@ def convolve_(
 @jit("rows")
 def _convolve(
     total: tl.tensor, out: tl.tensor, source: tl.tensor, addend: tl.tensor, kernel: tl.tensor, rows: tl.tensor,
-    ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
+    ADDS: tl.constexpr, ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # Neighbouring programs share their positions, so the source is read from memory once.
@@ -132,4 +133,4 @@ def _convolve(
             sums = tl.dot(left, right, sums, input_precision=PRECISION)
     change = sums * (tl.load(kernel.scale + channel) * tl.load(source.unit))[None, :]
     everything = tl.full((1, BLOCK_N), True, tl.int1)
-    finish(change, out, addend, spots, channel, everything, block, rows, ACTIVATION, A, B)
+    finish(change, out, addend, spots, channel, everything, block, rows, ADDS, ACTIVATION, A, B)

@@ -79,12 +79,12 @@ def saturate(x: tl.tensor, buffer: tl.tensor) -> tl.tensor:
 @jit()
 def finish(
     change: tl.tensor, out: tl.tensor, addend: tl.tensor, spots: tl.tensor, channel: tl.tensor, wanted: tl.tensor,
-    block: tl.tensor, rows: tl.tensor, ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+    block: tl.tensor, rows: tl.tensor, ADDS: tl.constexpr, ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
 ) -> None:  # fmt: skip
     """From a tile of scaled Δ: add the residual, journal it, apply the nonlinear rule, and store."""
     position, real, slot, y, x = spots
     mask, unit = real[:, None] & wanted, tl.load(out.unit)
-    if addend is not None:
+    if ADDS:  # Triton 3.6 cannot compare a tuple that holds None with None
         change += load_delta(addend, read_box(addend.boxes, slot), y, x, channel, wanted)
     change *= 1 / unit
     own = delta_offsets(out, position, channel)
