@@ -25,8 +25,8 @@ namespace spoof {
 namespace {
 // These build on each other, in this order.
 #include "vector.h"
-#include "../shared/exact_math.h"
-#include "../shared/cppn_pixel.h"
+#include "shared/exact_math.h"
+#include "shared/cppn_pixel.h"
 #include "../elites/paint.h"
 #include "../delta/activate.h"
 #include "../delta/convolve.h"
