@@ -16,8 +16,6 @@ from ..runtimes import DTYPES
 from .plan import Block, Linear, TokenPlan
 from .products import Products, has_fast_bf16
 
-_CAUTION = 0.6  # times the root of the summed squares of the moves, taken off their sum
-
 
 class Attention(NamedTuple):
     """One block's, for the current images. The first three are (rows, heads, tokens, width)."""
@@ -101,22 +99,16 @@ class TokenScreen:
             base_input, base_output = layers[layer]
             return base_output[own] + self._rough(layer, x - base_input[own])
 
-        x, gain, spread = tokens[own] + moved, torch.zeros_like(change), torch.zeros_like(change)
+        x, gain = tokens[own] + moved, torch.zeros_like(change)
         for number, block in enumerate(self._plan.blocks):
             cached = Attention(*(next(parts) for _ in Attention._fields))
             q, k, v = block.split(product(block.qkv, block.norm(x)))
-            moves = _effect_on_others(block, cached, token, k, v)
-            gain += moves.sum((1, 3))
-            spread += moves.square_().sum((1, 3))
+            gain += _effect_on_others(block, cached, token, k, v)
             if number == len(self._plan.blocks) - 1 and self._plan.read < tokens.shape[1]:
-                break
+                return gain, token
             attended = _attend_as_changed(block, cached, token, q, k, v)
             x = block.after_attention(x, attended, product)
-        else:  # the head reads this token too
-            gain += (slope[own] * (x - final[own])).sum(2)
-        # A sum of large moves that nearly cancel is mostly error. Ranked on the sum alone, such proposals
-        # come first and fail, and the climb stalls.
-        return gain - _CAUTION * spread.sqrt(), token
+        return gain + (slope[own] * (x - final[own])).sum(2), token  # the head reads this token too
 
 
 def _of_token(values: Tensor, token: Tensor) -> Tensor:
@@ -131,9 +123,9 @@ def _effect_on_others(block: Block, cached: Attention, token: Tensor, k: Tensor,
         return weight, (value @ cached.gradient.mT).sub_(cached.output_slope[:, :, None]).mul_(weight)
 
     (before, lost), (after, won) = pull(_of_token(cached.k, token), _of_token(cached.v, token)), pull(k, v)
-    moves = won.sub_(lost).div_(after.sub_(before).add_(1).clamp_(min=1e-6))
-    itself = torch.arange(moves.shape[3], device=token.device) == token[:, None, :, None]
-    return moves.masked_fill_(itself, 0)
+    moves = won.sub_(lost).div_(after.sub_(before).add_(1).clamp_(min=1e-6)).sum(1)
+    itself = torch.arange(moves.shape[2], device=token.device) == token[..., None]
+    return moves.masked_fill_(itself, 0).sum(2)
 
 
 def _attend_as_changed(block: Block, cached: Attention, token: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
