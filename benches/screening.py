@@ -26,11 +26,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--targets", type=int, default=8, help="drawn at random")
+    parser.add_argument("--stop-at", type=float, default=0.95)
     given = parser.parse_args()
     classifier = engine.Classifier(given.model)
     order = torch.randperm(classifier.num_classes, generator=torch.Generator().manual_seed(0)).tolist()
     targets = [target for target in order if target not in TUNED_ON][: given.targets]
-    screened = engine.spoof(classifier, 25_000, targets=targets, screen=True, stop_at=0.95)
+    screened = engine.spoof(classifier, 25_000, targets=targets, screen=True, stop_at=given.stop_at)
     print(f"screened: {rate(screened)}", flush=True)
     exact = engine.spoof(classifier, 2_000, targets=targets)
     print(f"exact ({exact.config['backend']} {exact.config['precision']}): {rate(exact)}")
