@@ -82,6 +82,5 @@ void bind_delta(py::module_& module) {
             float* values = buffer<float>(out, count * values_of(executor.stage(number)));
             Released released;
             executor.read(number, base, delta, values, count);
-        })
-        .def("seconds", &DeltaExecutor::seconds);
+        });
 }

@@ -1,6 +1,5 @@
 #include "executor.h"
 
-#include <chrono>
 #include <limits>
 #include <stdexcept>
 
@@ -51,7 +50,7 @@ int count_chunks(const Stage& stage, int threads) {
 }  // namespace
 
 DeltaExecutor::DeltaExecutor(const Kernels& kernels, int threads, int max_rows)
-    : kernels_(kernels), team_(threads), max_rows_(max_rows), seconds_(team_.size()) {
+    : kernels_(kernels), team_(threads), max_rows_(max_rows) {
     scratch_.reserve(team_.size());
 }
 
@@ -67,7 +66,6 @@ void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weig
     if (stage.keeps_base) stage.bases.reserve(size_t(max_rows_) * stage.padded() * stage.height * stage.width);
     dense_.resize(std::max<int>(dense_.size(), stage.dense_buffer + 1));
     lists_.resize(std::max<int>(lists_.size(), stage.list_buffer + 1));
-    for (auto& seconds : seconds_) seconds.push_back(0);
 }
 
 // A grouped convolution becomes narrow panels, each over the input channels that its groups read.
@@ -173,13 +171,11 @@ void DeltaExecutor::run(const float* images) {
     lay_out(images != nullptr);
     const Pass pass{candidates_.data(), images};
     team_.run(tasks_, [this, &pass](int number, int task, int member) {
-        const auto began = std::chrono::steady_clock::now();
         const Stage& stage = stages_[number];
         const int64_t chunk = task / stage.blocks();
         const int first = int(chunk * stage.positions / stage.chunks);
         const int end = int((chunk + 1) * stage.positions / stage.chunks);
         kernels_.run_stage(pass, stage, {task % stage.blocks(), first, end - first}, scratch_.data()[member]);
-        seconds_[member][number] += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     });
 }
 
@@ -217,13 +213,6 @@ void DeltaExecutor::read(int number, bool base, bool delta, float* out, int64_t 
                     add(candidates_[candidate].slot, block, y, x, stage.journal + stage.offset(block, window.find(y, x)));
         }
     }
-}
-
-std::vector<double> DeltaExecutor::seconds() const {
-    std::vector<double> total(stages_.size());
-    for (const auto& own : seconds_)
-        for (size_t number = 0; number < own.size(); ++number) total[number] += own[number];
-    return total;
 }
 
 }  // namespace spoof

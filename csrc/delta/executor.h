@@ -27,9 +27,6 @@ public:
     // N×C×H×W: for each row its base, or with `delta`, for each slot of the last pass its Δ or base + Δ.
     void read(int number, bool base, bool delta, float* out, int64_t count) const;
 
-    // Time spent in each stage's tasks, summed over the threads.
-    std::vector<double> seconds() const;
-
 private:
     struct Lists {
         Arena<float> values;
@@ -47,7 +44,6 @@ private:
     std::deque<Stage> stages_;
     std::vector<Candidate> candidates_;
     std::vector<int> tasks_, kept_;
-    std::vector<std::vector<double>> seconds_;
     Arena<Scratch> scratch_;
     Arena<float> journal_;
     std::vector<Arena<float>> dense_;
