@@ -7,8 +7,8 @@ import torch
 from networks import small_classifier
 
 import engine
+from engine import store
 from engine.attacks import ledger
-from engine.results import store
 
 SLICE = 32
 ATTACKS = {

@@ -13,7 +13,7 @@ import torch
 from agreement import assert_same_climbs
 
 import engine
-from engine.results.store import read_store
+from engine.store import read_store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 

@@ -21,7 +21,7 @@ from ..models.modes import isolated, resolve_device
 from ..models.outputs import KINDS, Reading, find_scores, infer_kind
 from ..results.pixels import unpack
 from ..results.result import Result
-from ..results.store import read_store, write_store
+from ..store import read_store, write_store
 from .ledger import Ledger, make_goal
 from .record import environment
 from .start import check_memory, start_images

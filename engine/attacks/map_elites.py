@@ -15,7 +15,7 @@ from ..kernels.odds import target_odds
 from ..kernels.philox import PARENT_STREAM
 from ..kernels.pixel import cast_values, whole_number
 from ..models.classifier import Model
-from ..models.labels import Targets, resolve_targets
+from ..models.labels import Targets
 from ..results.pixels import changed_share, unpack
 from ..results.result import Result
 from .archive import Archive
@@ -178,7 +178,7 @@ def evolve(
         raise SpoofError(f"{attack} changes whole images, so it takes the eager, compile or onnx back end, without fp8")
     with open_run(model, options) as run:
         classifier = run.classifier
-        cells = resolve_targets(targets, classifier.labels)
+        cells = classifier.targets(targets)
         if len(cells.unique()) < len(cells):
             raise SpoofError("a target is repeated, but MAP-Elites has one cell for each")
         check_memory(len(cells), classifier.input_shape, classifier.num_classes, population)

@@ -20,7 +20,7 @@ from ..evaluate.probe import clock
 from ..models.classifier import Classifier, Model, as_classifier, summarise_model
 from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
-from ..results.checkpoint import Checkpoint, Saved, differences
+from ..results.checkpoint import Checkpoint, Saved
 from ..results.result import Result
 from .monitor import Callback, Monitor, Status
 from .record import environment
@@ -78,19 +78,13 @@ class Run:
         self._settings |= identity | {name: value for name, value in self._model.items() if name != "name"}
         self._settings |= {"backend": self.options.backend, "precision": self.options.precision}
         self._settings["the model's output"] = {"sample": self.classifier.sample_scores}  # code is in no hash
-        self._check_workers_agree()
+        self.workers.require_same_job(self._settings | {"the budget": budget})
         saved = self.checkpoint and self.checkpoint.load(self._settings, budget)
         state, self._earlier = self.workers.share(*(saved or ({}, {})))
         self._id = self._earlier.get("id") or uuid.uuid4().hex  # ties a result to its checkpoint
         if state:
             logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
         return state
-
-    def _check_workers_agree(self) -> None:
-        own = self._settings | {"the budget": self._budget}
-        found = differences(self.workers.share({}, own)[1], own)
-        if self.workers.any(bool(found)):
-            raise SpoofError(f"the workers were started with different jobs: {found[0] if found else 'see the others'}")
 
     def identify(self, targets: Tensor, objective: Objective | None) -> dict[str, Any]:
         """The objective's value on fixed logits tells it from others, where its name may not."""
@@ -220,6 +214,14 @@ class Run:
         }
 
 
+def device_for(classifier: Classifier, asked: str | torch.device | None) -> torch.device:
+    if asked is None and classifier.opaque:
+        return classifier.probed_on
+    if asked is None and isinstance(classifier.model, OnnxModel) and not has_cuda_provider():
+        return CPU
+    return resolve_device(asked)
+
+
 @contextlib.contextmanager
 def open_run(model: Model, options: Options) -> Iterator[Run]:
     began, device = time.perf_counter(), resolve_device(options.device)
@@ -233,10 +235,7 @@ def open_run(model: Model, options: Options) -> Iterator[Run]:
         if device.type == "cuda":
             scope.enter_context(torch.cuda.device(device))
         classifier = as_classifier(model)
-        if classifier.opaque and options.device is None:
-            device = classifier.probed_on
-        if isinstance(classifier.model, OnnxModel) and options.device is None and not has_cuda_provider():
-            device = CPU
+        device = device_for(classifier, options.device)
         run = Run(classifier, device, options, began)
         if (given := options.checkpoint) is not None and run.workers.rank == 0:
             run.checkpoint = scope.enter_context(given if isinstance(given, Checkpoint) else Checkpoint(given))

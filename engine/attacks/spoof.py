@@ -16,9 +16,9 @@ from ..kernels.draw import draw_reference
 from ..kernels.odds import odds_reference
 from ..kernels.pixel import make_streams, whole_number
 from ..models.classifier import Model
-from ..models.labels import Targets, resolve_targets
+from ..models.labels import Targets
 from ..results.result import Result
-from ..results.store import digest_of
+from ..store import digest_of
 from .ledger import Ledger, make_goal
 from .monitor import Callback
 from .run import CheckpointLike, Options, open_run
@@ -109,7 +109,7 @@ def spoof(
     options = Options(backend, precision, device, checkpoint, callback, callback_every, progress, distributed)
     with open_run(model, options) as run:
         classifier, shape = run.classifier, run.classifier.input_shape
-        streams = make_streams(shape, resolve_targets(targets, classifier.labels), seed, levels)
+        streams = make_streams(shape, classifier.targets(targets), seed, levels)
         check_memory(len(streams.targets), shape, classifier.num_classes)
         ledger = Ledger(streams, start_images(init, shape, streams), goal, run.device)
         rows = ceil_div(len(streams.targets), run.workers.count)

@@ -23,10 +23,14 @@ def check_memory(rows: int, shape: tuple[int, ...], classes: int, population: in
     needed = rows * (5 * math.prod(shape) + 20 * classes + 2_000)
     if population:  # genes of the elites and the children, and each child's score for each cell
         needed += (rows + population) * (3 * math.prod(shape) + 20_000) + population * (24 * rows + 8 * classes)
+    require_memory(needed, f"the results of {rows:,} targets")
+
+
+def require_memory(needed: int, what: str) -> None:
     available = min([psutil.virtual_memory().available, *_group_limits()]) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if needed > available:
         raise SpoofError(
-            f"the results of {rows:,} targets need {needed / 1e9:,.1f} GB of memory, and "
+            f"{what} need {needed / 1e9:,.1f} GB of memory, and "
             f"{available / 1e9:,.1f} GB are free: take fewer at a time"
         )
 

@@ -1,6 +1,7 @@
 """The processes that share a run, on `torch.distributed`. They exchange tensors, never pickles."""
 
 import contextlib
+import datetime
 import json
 import os
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..results.checkpoint import differences
 
 Message = dict[str, Tensor]
 
@@ -36,6 +38,11 @@ class Workers:
 
     def any(self, flag: bool) -> bool:
         return flag if self.count == 1 else any(self.gather(torch.tensor(int(flag), device="cpu")))
+
+    def require_same_job(self, settings: dict[str, Any]) -> None:
+        found = differences(self.share({}, settings)[1], settings)
+        if self.any(bool(found)):
+            raise SpoofError(f"the workers were started with different jobs: {found[0] if found else 'see the others'}")
 
     def exchange(self, message: Message) -> list[Message]:
         """Every worker's message. Shapes may differ."""
@@ -70,7 +77,8 @@ def launched(device: str | None) -> Iterator[bool]:
         if local >= torch.cuda.device_count() or ":" in (device or ""):
             raise SpoofError("each worker takes the GPU of its local rank: start one a GPU, and name none")
         torch.cuda.set_device(local)
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    # One worker may retrain, or run CW, for hours while the others wait. torchrun ends them all if one dies.
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(days=7))
     yield True
     dist.destroy_process_group()  # not after an error, when it could wait for a worker that is gone
 

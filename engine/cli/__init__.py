@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import SpoofError
-from . import bench, run
+from . import bench, report, reproduce, retrain, run, transfer
 
-COMMANDS = (run, bench)
+COMMANDS = (run, bench, retrain, reproduce, transfer, report)
 
 
 class _Parser(argparse.ArgumentParser):

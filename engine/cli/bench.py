@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(given: argparse.Namespace) -> None:
-    from ..results.files import check_writable
+    from ..store import check_writable
     from ..studies.bench import Setup, bench, format_report
 
     if given.json:

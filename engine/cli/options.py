@@ -3,19 +3,26 @@
 import argparse
 import csv
 import re
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+Flags = argparse._ActionsContainer  # a parser, or a group of its flags
 
 MODEL_HELP = (
     "lenet, a torchvision name (resnet50, resnet50:IMAGENET1K_V2, alexnet:random), a Hugging Face name "
     "(timm/resnet50.tv_in1k), an ONNX file, a saved model's folder, or file.py:factory"
 )
-_CLASSIFIER_OPTIONS = ("model", "input_shape", "mean", "std", "outputs", "labels", "weights", "num_classes")
+_CLASSIFIER_OPTIONS = ("input_shape", "mean", "std", "outputs", "labels", "weights", "num_classes")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    group = parser.add_argument_group("the model")
+    add_model_flags(parser, "the model")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
     group.add_argument("--input-shape", type=integers, metavar="C,H,W", help="if the model does not say")
     group.add_argument("--mean", type=numbers, metavar="R,G,B", help="subtracted from the [0, 1] canvas")
     group.add_argument("--std", type=numbers, metavar="R,G,B", help="divides it after that")
@@ -37,16 +44,46 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--num-classes", type=int, metavar="N", help="the classes of that checkpoint")
 
 
-def add_speed_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_speed_arguments(
+    parser: argparse.ArgumentParser, precisions: str = "auto, fp32, tf32, fp16, bf16 or fp8"
+) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("speed")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    group.add_argument("--precision", default="auto", help="auto, fp32, tf32, fp16, bf16 or fp8")
+    group.add_argument("--precision", default="auto", help=precisions)
     group.add_argument("--batch-size", type=int, metavar="N", help="the most images scored at once")
     return group
 
 
-def classifier_options(given: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(given, name) for name in _CLASSIFIER_OPTIONS}
+def add_backend_argument(group: Flags, backends: str = "auto, delta, onnx, compile, eager or reference") -> None:
+    group.add_argument("--backend", default="auto", help=backends)
+
+
+def add_progress_argument(group: Flags) -> None:
+    group.add_argument("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument("--out", type=Path, metavar="DIR", help=f"default: {default}")
+    group.add_argument("--overwrite", action="store_true", help="replace another run that is in the folder")
+    group.add_argument("--checkpoint-every", type=float, metavar="SECONDS", help="default: 60")
+    add_progress_argument(group)
+
+
+def add_natural_arguments(group: Flags, required: bool) -> None:
+    natural = "a folder of images for each class, or MNIST's files"
+    group.add_argument("--natural", type=Path, required=required, metavar="DIR", help=natural)
+    validation = "images to measure accuracy on, or a share of those (default: 0.1; MNIST's test set)"
+    group.add_argument("--validation", type=folder_or_share, metavar="DIR|SHARE", help=validation)
+
+
+def default_folder(subject: str, suffix: str) -> Path:
+    name = re.sub(r"[^\w.]+", "-", Path(subject).name).strip("-.")
+    return Path("runs", f"{name}-{suffix}")
+
+
+def classifier_options(given: argparse.Namespace, model: str | None = None) -> dict[str, Any]:
+    options = {"model": model or given.model} | {name: getattr(given, name) for name in _CLASSIFIER_OPTIONS}
     options["normalize"] = given.normalize != "false" and given.normalize
     return options
 
@@ -57,6 +94,23 @@ def integers(text: str) -> list[int]:
 
 def numbers(text: str) -> list[float]:
     return [float(part) for part in re.split(r"[, ]+", text.strip("()[] "))]
+
+
+def fraction(text: str) -> float:
+    """`0.1`, `8/255` or `10%`"""
+    try:
+        return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except (ZeroDivisionError, OverflowError) as error:
+        raise ValueError(text) from error
+
+
+def folder_or_share(text: str) -> Path | float:
+    return fraction(text) if re.fullmatch(r"[\d./%]*\d%?", text) and not Path(text).is_dir() else Path(text)
+
+
+def flattened(lists: list[list[str]] | None) -> list[str]:
+    """Names may be parted by spaces or by commas."""
+    return [name for part in lists or () for name in part]
 
 
 def names(text: str) -> list[str]:

@@ -86,22 +86,27 @@ class Job:
         return sum(4 * tensor.numel() for tensor in tensors_of(self.network))
 
     @functools.cached_property
+    def multiply_adds(self) -> int:
+        """Of one image's forward pass."""
+        counted = 0
+        if isinstance(self.classifier.model, nn.Module):
+            with FlopCounterMode(display=False) as counter:
+                self.network(self.blank(1))
+            self.probe_queries += 1
+            counted = counter.get_total_flops() // 2
+        return counted or 3_000 * math.prod(self.classifier.input_shape)  # LeNet's ratio, if we cannot count
+
+    @functools.cached_property
     def overhead(self) -> float:
         """The fixed cost of a dense pass, in images.
 
         It is counted and not timed, so that one call always takes the same batch sizes and so rounds alike.
         """
-        multiply_adds = 3_000 * math.prod(self.classifier.input_shape)  # LeNet's ratio, if we cannot count
-        if isinstance(self.classifier.model, nn.Module):
-            with FlopCounterMode(display=False) as counter:
-                self.network(self.blank(1))
-            self.probe_queries += 1
-            multiply_adds = counter.get_total_flops() // 2 or multiply_adds
         if self.device.type == "cuda":
-            return 2e11 / multiply_adds
+            return 2e11 / self.multiply_adds
         # A linear layer reads each weight from memory for one use an image.
         streamed = sum(part.weight.numel() for part in self.network.modules() if type(part) is nn.Linear)
-        return (2e7 + 16 * streamed) / multiply_adds
+        return (2e7 + 16 * streamed) / self.multiply_adds
 
     def burst(self, batch: int) -> int:
         """Dense passes between two looks from the host: enough to hide a look, and no more."""

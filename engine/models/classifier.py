@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError, cause_of
 from ..kernels.pixel import whole_number
-from .labels import Labels, default_labels, read_labels
+from .graph import Graph, GraphModel, trace
+from .labels import Labels, Targets, default_labels, read_labels, resolve_targets
 from .loading import Loaded, load_model
 from .modes import CPU, arithmetic, converted, evaluating, isolated, resolve_device, tensors_of
 from .network import Network
@@ -28,6 +29,7 @@ from .published import (
     facts_of,
     head_width,
 )
+from .saved import check_model_folder, write_model
 from .weights import hash_files, hash_weights
 
 logger = logging.getLogger("engine")
@@ -65,7 +67,9 @@ class Classifier:
         with isolated():
             loaded = _obtain(model, weights, num_classes)
             facts = loaded.facts or facts_of(loaded.model)
-            self.name = loaded.name
+            self.name = facts.name or loaded.name
+            self.retraining = facts.retraining
+            outputs = facts.outputs if outputs == "auto" else outputs
             self.model: Callable[..., Any] = loaded.model
             if facts.blue_first and isinstance(self.model, nn.Module):
                 self.model = BlueFirst(self.model)
@@ -109,6 +113,15 @@ class Classifier:
         tensors = tensors_of(self.model) if isinstance(self.model, nn.Module) else iter(())
         return next((tensor.device for tensor in tensors), None)
 
+    @property
+    def natural_labels(self) -> list[str]:
+        """Without a retrained model's fooling class."""
+        return self.labels[:-1] if self.retraining else self.labels
+
+    def targets(self, given: Targets = None) -> Tensor:
+        """Class indices, in the order given. None means every natural class."""
+        return resolve_targets(given, self.natural_labels if given is None else self.labels)
+
     def normalise(self, images: Tensor) -> Tensor:
         if self.mean is None:
             return images
@@ -135,10 +148,32 @@ class Classifier:
             "std": self.std and list(self.std),
             "outputs": self.reading.kind,
             "classes": self.num_classes,
-        }
+        } | ({"retrained": True} if self.retraining else {})
 
     def summary(self) -> str:
-        return summarise_model(self.describe())
+        lines = [summarise_model(self.describe())]
+        return "\n".join([*lines, summarise_retraining(self.retraining)] if self.retraining else lines)
+
+    def facts(self) -> Facts:
+        stated: dict[str, Any] = {"name": self.name, "outputs": self.reading.kind, "retraining": self.retraining}
+        return Facts(self.input_shape, self.mean, self.std, self.labels, **stated)
+
+    def graph(self) -> Graph:
+        """The model as data, on the CPU, checked against the model itself."""
+        if not isinstance(self.model, nn.Module):
+            raise SpoofError(f"only a torch module can be saved, which {self.name} is not")
+        with isolated(), evaluating(self.model), arithmetic(CPU):
+            network, images = self.network(CPU), self.normalise(torch.rand((3, *self.input_shape), device=CPU).float())
+            graph = trace(network, images[:2])
+            for batch in (images, images[:1]):
+                truth = network(batch)
+                if not (GraphModel(graph)(batch.clone()) - truth).norm() <= 1e-4 * truth.norm():
+                    raise SpoofError(f"the exported graph of {self.name} gives other scores than the model")
+        return graph
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write it whole, with no pickle. The folder's path then names it, and its code is not needed."""
+        write_model(check_model_folder(folder, overwrite), self.graph(), self.facts())
 
     def __repr__(self) -> str:
         return f"Classifier({self.name!r}, input_shape={self.input_shape})"
@@ -203,6 +238,16 @@ def summarise_model(model: dict[str, Any]) -> str:
     scaling = f"mean ({numbers(model['mean'])}), std ({numbers(model['std'])})" if model["mean"] else "not normalised"
     shape = "×".join(map(str, model["input_shape"]))
     return f"{model['name']} ({weights}): {model['classes']:,} classes, input {shape}, {scaling}"
+
+
+def summarise_retraining(record: dict[str, Any]) -> str:
+    return (
+        f"Trained {record['trained']} on {record['natural_images']:,} natural and "
+        f"{record['fooling_images']:,} fooling images, for {record['epochs']} epochs.\n"
+        f"Natural accuracy {record['accuracy_before']:.2%} before and {record['accuracy_after']:.2%} after, "
+        f"on {record['validation_images']:,} held-out images.\n"
+        f"It catches {record['recall']:.1%} of {record['held_out_images']:,} held-out fooling images."
+    )
 
 
 def _obtain(model: Model, weights: str | os.PathLike[str] | None, num_classes: int | None) -> Loaded:

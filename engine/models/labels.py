@@ -27,6 +27,12 @@ def imagenet_labels() -> tuple[str, ...]:
     return tuple(line.split("\t")[1] for line in IMAGENET_CLASSES.read_text().splitlines())
 
 
+@functools.cache
+def imagenet_synsets() -> dict[str, int]:
+    """The index of each synset id, such as n01440764."""
+    return {line.split("\t")[0]: index for index, line in enumerate(IMAGENET_CLASSES.read_text().splitlines())}
+
+
 def default_labels(classes: int, channels: int) -> list[str]:
     """ImageNet's names for a colour model with 1,000 classes (1,001: after a background), else numbers."""
     if channels == 3 and classes in (1000, 1001):
@@ -73,7 +79,7 @@ def resolve_targets(targets: Targets, labels: Sequence[str]) -> Tensor:
         return torch.arange(len(labels), device="cpu")
     indices = []
     for target in as_list(targets):
-        index = _find(target, labels) if isinstance(target, str) else whole_number("a target", target, 0)
+        index = find_class(target, labels) if isinstance(target, str) else whole_number("a target", target, 0)
         if index >= len(labels):
             raise SpoofError(f"target {index} is out of range: the classes are 0 to {len(labels) - 1}")
         indices.append(index)
@@ -84,13 +90,18 @@ def resolve_targets(targets: Targets, labels: Sequence[str]) -> Tensor:
     return torch.tensor(indices, device="cpu")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
 
-def _find(name: str, labels: Sequence[str]) -> int:
-    wanted = _plain(name)
-    names = [{_plain(label), *map(_plain, label.split(","))} for label in labels]
+@functools.lru_cache(maxsize=4)
+def _names_of(labels: tuple[str, ...]) -> list[set[str]]:
+    return [{plain_name(label), *map(plain_name, label.split(","))} for label in labels]
+
+
+def find_class(name: str, labels: Sequence[str]) -> int:
+    wanted = plain_name(name)
+    names = _names_of(tuple(labels))
     matches = [index for index, known in enumerate(names) if wanted in known]
     if len(matches) == 1:
         return matches[0]

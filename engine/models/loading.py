@@ -17,9 +17,18 @@ from ..errors import SpoofError, cause_of, require
 from . import lenet
 from .onnx import OnnxModel
 from .published import Facts, torchvision_facts
+from .saved import MODEL_FILE, read_model
 from .weights import load_weights
 
 RANDOM = "random"  # "alexnet:random" needs no download, for timing
+_PAPER_NAMES = {
+    "squeezenet": "squeezenet1_0",
+    "vgg-16": "vgg16",
+    "resnet-50": "resnet50",
+    "densenet-121": "densenet121",
+    "vit-b/16": "vit_b_16",
+    "vit-l/16": "vit_l_16",
+}
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
@@ -61,14 +70,20 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
         if not path.is_file():
             raise SpoofError(f"the model file {path} does not exist")
         return Loaded(OnnxModel(path), path.name)
+    if (file := path if path.name == MODEL_FILE else path / MODEL_FILE).is_file():
+        if not pretrained:
+            raise SpoofError(f"{name} has its own weights: leave out the others")
+        return Loaded(read_model(file), file.absolute().parent.name)
     if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
         raise SpoofError(f"{name} holds weights, not a model: name the architecture and pass the file as weights")
     if (path / "config.json").is_file():
         return Loaded(_from_config(path / "config.json", str(path), "local-dir", pretrained, head), path.name)
-    if "/" not in name:
-        return _torchvision(base, variant, pretrained, head)
+    if (alias := _PAPER_NAMES.get(base.lower())) or "/" not in name:
+        return _torchvision(alias or base, variant, pretrained, head)
     if path.exists() or name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise SpoofError(f"{name} is neither an ONNX file nor a saved model's folder, with a config.json")
+        raise SpoofError(
+            f"{name} is neither an ONNX file nor a saved model's folder, with a config.json or {MODEL_FILE}"
+        )
     with _fetching(name):
         config = Path(require("huggingface_hub", "hub").hf_hub_download(name, "config.json"))
     return Loaded(_from_config(config, name, "hf-hub", pretrained, head), name)

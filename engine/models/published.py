@@ -28,6 +28,13 @@ class Facts:
     blue_first: bool = False
     notice: str | None = None  # to show if `mean` and `std`, which are a guess, get used
     doubt: str | None = None  # why the preprocessing cannot be guessed
+    name: str | None = None
+    outputs: str = "auto"
+    retraining: dict[str, Any] | None = None  # its record, if the last class is the fooling class
+
+    def attach_to(self, model: nn.Module) -> None:
+        """So that the bare module, too, is read rightly."""
+        vars(model)["spoof_facts"] = self
 
 
 def facts_of(model: object) -> Facts:
@@ -35,6 +42,8 @@ def facts_of(model: object) -> Facts:
         return Facts(tuple(size or usual for size, usual in zip(model.sizes, DEFAULT_SHAPE, strict=True)))
     if not isinstance(model, nn.Module):
         return Facts()
+    if isinstance(attached := vars(model).get("spoof_facts"), Facts):
+        return attached
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
         return _timm_facts(model)
     packages = {kind.__module__.split(".")[0] for kind in type(model).__mro__}

@@ -10,8 +10,8 @@ import filelock
 from torch import Tensor
 
 from ..errors import SpoofError
-from .files import LAST_FILE, load_result
-from .store import read_store, write_store
+from ..store import read_store, write_store
+from .files import LAST_FILE, RESULT_FILE
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _MAX_SHARE = 0.01  # of a run's time spent on writing, at the default interval
@@ -53,10 +53,11 @@ class Checkpoint:
     def due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def made_the_result(self) -> bool:
+    def made_the_result(self, name: str = RESULT_FILE, kind: str = "result") -> bool:
         """Whether the result in this folder is this checkpoint's own, and so may be continued."""
         try:
-            return bool(read_store(self.path, "checkpoint")[1]["id"] == load_result(self.folder)[1]["config"].get("id"))
+            made = read_store(self.folder / name, kind)[1]["config"].get("id")
+            return bool(read_store(self.path, "checkpoint")[1]["id"] == made)
         except SpoofError:
             return False
 

@@ -1,6 +1,6 @@
 """The accepted steps of SPOOF climbs: with the seed, enough to rebuild any image of any moment."""
 
-import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,11 +16,13 @@ class ClimbLog(NamedTuple):
     offsets: Tensor
     effective_steps: Tensor  # the same, but under screening, the steps at which their groups were kept
 
-    def replay_(self, images: Tensor, streams: Streams, until: int) -> Tensor:
-        """Turn the start images into those that stood after step `until`."""
-        for row, (low, high) in enumerate(itertools.pairwise(self.offsets.tolist())):
+    def replay_(self, images: Tensor, streams: Streams, until: int, rows: Iterable[int] | None = None) -> Tensor:
+        """Turn the start images, of all rows or of these, into those that stood after step `until`."""
+        offsets = self.offsets.tolist()
+        for image, row in zip(images, range(len(images)) if rows is None else rows, strict=True):
+            low, high = offsets[row : row + 2]
             steps = self.steps[low:high][self.effective_steps[low:high] <= until].long()
             index, value = draw(streams.of(torch.full_like(steps, row)), steps - 1, steps, depth=1)
             # NumPy, unlike torch, promises that the last of several writes to one place stays.
-            images[row].view(-1).numpy()[index[0].numpy()] = value[0].numpy()
+            image.view(-1).numpy()[index[0].numpy()] = value[0].numpy()
         return images

@@ -1,19 +1,20 @@
 """`Result`: what a run found, one row per target."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..errors import SpoofError
 from ..kernels.genomes import Genomes
 from ..kernels.pixel import make_streams, whole_number
 from ..models.classifier import summarise_model
-from . import files, tables
+from . import files
 from .climb_log import ClimbLog
 from .pixels import pack, unpack
+from .summary import attack_name, headline, summary_lines, tiles_of
 
 _ROW_FIELDS = ("targets", "logits", "first_success", "pcr", "accepted", "queries")
 
@@ -46,7 +47,7 @@ class Result:
 
     @property
     def predicted(self) -> Tensor:
-        return self.logits.argmax(1).where(~self.logits.isnan().any(1), -1)
+        return predicted_by(self.logits)
 
     @property
     def success(self) -> Tensor:
@@ -57,19 +58,21 @@ class Result:
         """CPPN-Fool's elites, for `render_cppn`."""
         return Genomes.from_tensors(self.extras) if self.config["attack"] == "cppn" else None
 
-    def images_at(self, step: int) -> Tensor:
-        """The images as they stood after `step` queries each; 0 gives the start images."""
+    def images_at(self, step: int, rows: Sequence[int] | None = None) -> Tensor:
+        """The images, or those in `rows`, as they stood after `step` queries each; 0 gives the start images."""
         if "log_steps" not in self.extras:
             raise SpoofError(f"only SPOOF climbs can be replayed; this is {self.config['attack']}")
         step = whole_number("step", step, 0, self.config["T"])
+        rows = range(len(self)) if rows is None else [whole_number("a row", row, 0, len(self) - 1) for row in rows]
         streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
-        start = unpack(self.extras["start"]).expand_as(self.images).clone(memory_format=torch.contiguous_format)
+        start = unpack(self.extras["start"].expand_as(self.images)[list(rows)]).contiguous()
         steps, offsets = self.extras["log_steps"], self.extras["log_offsets"]
-        return ClimbLog(steps, offsets, self.extras.get("log_effective_steps", steps)).replay_(start, streams, step)
+        log = ClimbLog(steps, offsets, self.extras.get("log_effective_steps", steps))
+        return log.replay_(start, streams, step, rows)
 
     def summary(self, rows: int = 20) -> str:
         """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
-        return "\n".join([summarise_model(self.config["model"]), *tables.summary_lines(self, rows)])
+        return "\n".join([summarise_model(self.config["model"]), *summary_lines(self, rows)])
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the result, its table, a PNG for each target and a gallery."""
@@ -97,7 +100,19 @@ class Result:
         return len(self.targets)
 
     def __repr__(self) -> str:
-        return f"<Result of {tables.attack_name(self)} on {self.config['model']['name']}: {tables.headline(self)}>"
+        return f"<Result of {attack_name(self)} on {self.config['model']['name']}: {headline(self)}>"
+
+    def _repr_html_(self) -> str:
+        from .page import image_address, render
+
+        shown = tiles_of(self, 10)
+        tiles = [tile | {"address": image_address(tile["image"])} for tile in shown]
+        return render("result.html", summary=self.summary(len(shown)), tiles=tiles)
+
+
+def predicted_by(logits: Tensor) -> Tensor:
+    """−1 where the scores are NaN."""
+    return logits.argmax(1).where(~logits.isnan().any(1), -1)
 
 
 def confidence_in(logits: Tensor, targets: Tensor) -> Tensor:

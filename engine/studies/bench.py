@@ -55,10 +55,11 @@ def bench(setup: Setup, rows: Sequence[str] | None = None) -> dict[str, Any]:
     if not setup.seconds > 0:
         raise SpoofError(f"seconds must be above 0, not {setup.seconds}")
     device, classifier = resolve_device(setup.device), Classifier(**setup.classifier)
-    usual = min(classifier.num_classes, 1000 if device.type == "cuda" else 128)
+    classes = len(classifier.natural_labels)
+    usual = min(classes, 1000 if device.type == "cuda" else 128)
     count = usual if setup.targets is None else whole_number("targets", setup.targets, 1, 100_000)
     setup = dataclasses.replace(setup, targets=count)
-    spread = [row * classifier.num_classes // count for row in range(count)]
+    spread = [row * classes // count for row in range(count)]
     starts: dict[str, dict[str, Any]] = {"early": {"targets": spread}}
     if setup.after is not None:
         few = spread[:: max(count // _LATE_CLIMBS, 1)][:_LATE_CLIMBS]

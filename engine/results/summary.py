@@ -1,15 +1,14 @@
-"""A result as text and as CSV."""
+"""A result as rows and as text."""
 
 from __future__ import annotations
 
-import csv
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from ..models.labels import short_name
+from .table import printable
 
 if TYPE_CHECKING:
     from .result import Result
@@ -24,6 +23,23 @@ def records(result: Result) -> list[dict[str, Any]]:
     columns |= {name: getattr(result, name).tolist() for name in _COLUMNS}
     columns["screened"] = [bool(result.config.get("screened"))] * len(targets)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def class_title(labels: Sequence[str], index: int) -> str:
+    name = printable(short_name(labels[index]))[:26]
+    return f"class {index}" if name == str(index) else f"{index} {name}"
+
+
+def tiles_of(result: Result, count: int) -> list[dict[str, Any]]:
+    """The first images, with their captions."""
+    tiles = []
+    for image, row in zip(result.images[:count], records(result), strict=False):
+        verdict = (
+            f"{row['confidence']:.2%}, {'top-1' if row['success'] else 'not top-1'}" + ", screened" * row["screened"]
+        )
+        caption = f"{class_title(result.labels, row['target'])}\n{verdict}"
+        tiles.append({"image": image, "success": row["success"], "caption": caption})
+    return tiles
 
 
 def attack_name(result: Result) -> str:
@@ -73,18 +89,3 @@ def summary_lines(result: Result, rows: int) -> list[str]:
         f"{queries:,} {unit} in {seconds['search']:.1f} s ({rate:,.0f} a second), "
         f"after {seconds['setup']:.1f} s of set-up",
     ]
-
-
-def printable(text: str) -> str:
-    """Names come from model files, and must not steer a terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-def write_csv(path: Path, rows: Sequence[dict[str, Any]], columns: Iterable[str] | None = None) -> None:
-    def inert(cell: Any) -> Any:  # a spreadsheet would run these as formulas
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
-
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(columns or rows[0]))
-        writer.writeheader()
-        writer.writerows({name: inert(cell) for name, cell in row.items()} for row in rows)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of
+from .errors import SpoofError, cause_of
 
 FORMAT_VERSION = 1
+
+
+def check_writable(path: Path) -> None:
+    try:
+        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise SpoofError(f"cannot write to the folder {path}: {error.strerror}") from error
 
 
 def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:

@@ -1,0 +1,62 @@
+"""Add a class for fooling images to a model, and train its last layer again."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import SpoofError
+from ..presets import TITLES
+from .attack_options import add_attack_arguments, attack_options
+from .options import (
+    add_model_arguments,
+    add_natural_arguments,
+    add_progress_argument,
+    add_speed_arguments,
+    classifier_options,
+    default_folder,
+    fraction,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_natural_arguments(parser, required=True)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--fooling", type=Path, nargs="+", metavar="RUN", help="saved results, or folders above them")
+    source.add_argument("--attack", choices=TITLES, help="or make the fooling images with this (default: spoof)")
+    parser.add_argument("--fooling-images", type=int, metavar="N", help="to make (default: 12 a class, 400 at least)")
+    parser.add_argument("--held-out", type=fraction, default=1 / 6, metavar="SHARE", help="of those (default: 1/6)")
+    parser.add_argument("--epochs", type=int, default=10, help="default: 10")
+    parser.add_argument("--seed", type=int, default=0)
+    add_attack_arguments(parser)
+    group = parser.add_argument_group("output")
+    group.add_argument("--out", type=Path, metavar="DIR", help="default: runs/MODEL-retrained")
+    group.add_argument("--overwrite", action="store_true", help="replace a model that is in the folder")
+    add_progress_argument(group)
+    add_model_arguments(parser)
+    add_speed_arguments(parser)
+
+
+def execute(given: argparse.Namespace) -> None:
+    from ..models.classifier import Classifier
+    from ..models.head import Head
+    from ..models.modes import isolated
+    from ..models.saved import check_model_folder
+    from ..studies.retrain import retrain
+
+    folder = check_model_folder(given.out or default_folder(given.model, "retrained"), given.overwrite)
+    attack = None if given.fooling else given.attack or "spoof"
+    if given.fooling and given.precision != "auto":
+        raise SpoofError("--precision is for making fooling images: features are always in fp32")
+    classifier = Classifier(**classifier_options(given))
+    with isolated():
+        Head(classifier)
+    classifier.graph()  # what could not be saved is refused before any work
+    options = attack_options(given, attack, classifier.input_shape[0]) | (
+        {"precision": given.precision} if attack else {}
+    )
+    flags = ("validation", "held_out", "epochs", "seed", "fooling_images", "device", "batch_size", "progress")
+    retrained = retrain(
+        classifier, attack or given.fooling, given.natural, attack_options=options, checkpoint=folder / "fooling",
+        **{flag: getattr(given, flag) for flag in flags},
+    )  # fmt: skip
+    retrained.save(folder, given.overwrite)
+    print(f"{retrained.summary()}\nSaved in {folder}: give that path as MODEL")

@@ -1,0 +1,91 @@
+"""See whether attacks on one model fool others, and where the misclassifications land."""
+
+import argparse
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from .options import (
+    add_backend_argument,
+    add_checkpoint_arguments,
+    add_model_flags,
+    add_speed_arguments,
+    classifier_options,
+    default_folder,
+    flattened,
+    fraction,
+    names,
+)
+
+_SHARED_FLAGS = ("attacks", "limit", "seed", "backend", "precision", "device", "batch_size", "progress")
+_ATTACK_FLAGS: dict[str, dict[str, dict[str, Any]]] = {
+    "pgd": {
+        "epsilon": {"type": fraction, "help": "default: 38/255"},
+        "steps": {"type": int, "help": "default: 50"},
+        "step_size": {"type": fraction, "help": "default: 2.5 epsilon / steps, in whole levels"},
+        "random_start": {"action": "store_const", "const": True},
+    },
+    "cw": {
+        "kappa": {"type": float, "help": "default: 20"},
+        "steps": {"type": int, "help": "for each constant (default: 1,000)"},
+        "searches": {"type": int, "help": "how many constants are tried (default: 9)"},
+        "constant": {"type": float, "help": "the first of them (default: 1)"},
+        "learning_rate": {"type": float, "help": "default: 0.01"},
+    },
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", type=Path, nargs="+", metavar="DIR", help="photographs, or saved fooling runs")
+    parser.add_argument("--models", type=names, nargs="+", metavar="MODEL", help="default: the paper's seven")
+    parser.add_argument("--sources", type=names, metavar="A,B", help="the models to attack, or their places from 0")
+    parser.add_argument("--attacks", type=names, default=["pgd", "cw"], metavar="A,B", help="default: pgd,cw")
+    parser.add_argument("--limit", type=int, metavar="N", help="keep this many photographs, drawn at random")
+    parser.add_argument("--unlabelled", action="store_true", help="the folders' names are not classes")
+    parser.add_argument("--seed", type=int, default=0)
+    for attack, flags in _ATTACK_FLAGS.items():
+        group = parser.add_argument_group(attack.upper())
+        for flag, options in flags.items():
+            group.add_argument(f"--{attack}-{flag.replace('_', '-')}", metavar="N", **options)
+    add_checkpoint_arguments(parser, "runs/DIR-transfer-seedSEED")
+    add_model_flags(parser, "each model")
+    add_backend_argument(
+        add_speed_arguments(parser, "auto, fp32, tf32 or bf16, for gradients"), "auto, compile, eager or reference"
+    )
+
+
+def execute(given: argparse.Namespace) -> None:
+    import torch.distributed
+
+    from ..attacks.workers import launched
+    from ..models.classifier import Classifier
+    from ..results.checkpoint import Checkpoint
+    from ..results.files import TRANSFER_FILE, check_folder
+    from ..studies.panel import PAPER_MODELS
+    from ..studies.transfer import are_runs, transfer
+
+    images = given.images[0] if len(given.images) == 1 else given.images
+    out = given.out or default_folder(given.images[0].resolve().name, f"transfer-seed{given.seed}")
+    checkpoint, fooling = Checkpoint(out, given.checkpoint_every, given.overwrite), are_runs(images)
+    options = {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
+    for attack, flags in _ATTACK_FLAGS.items():
+        options[attack] = {flag: value for flag in flags if (value := getattr(given, f"{attack}_{flag}")) is not None}
+    sources = given.sources and [int(source) if source.isdecimal() else source for source in given.sources]
+    with launched(given.device) as distributed, contextlib.ExitStack() as scope:
+        leads = not distributed or torch.distributed.get_rank() == 0
+        if leads:
+            check_folder(
+                checkpoint.folder, given.overwrite or checkpoint.made_the_result(TRANSFER_FILE, "transfer study")
+            )
+        if not fooling:
+            options |= {
+                "checkpoint": scope.enter_context(checkpoint) if leads else checkpoint,
+                "distributed": distributed,
+            }
+        elif not leads:  # one pass over the images is too little to share out
+            return
+        models = [Classifier(**classifier_options(given, model)) for model in flattened(given.models) or PAPER_MODELS]
+        study = transfer(images, models, sources=sources, labelled=not given.unlabelled, **options)
+        if leads:
+            study.save(checkpoint.folder, overwrite=True)
+            print(f"{study.summary()}\n\nSaved in {checkpoint.folder}: see its CSV files, or give it to spoof report")

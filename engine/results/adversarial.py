@@ -1,0 +1,67 @@
+"""`Adversarial`: what PGD or CW made of some photographs, one row each."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..models.classifier import summarise_model
+from .files import check_folder, write_views
+from .pictures import write_images
+from .result import confidence_in, predicted_by
+
+
+@dataclass(repr=False, eq=False)
+class Adversarial:
+    """All tensors are on the CPU. `logits`, and all that follows from them, come from the plain model."""
+
+    images: Tensor  # float32, N×C×H×W, 8-bit values in [0, 1]
+    classes: Tensor  # the targets, or in an untargeted attack, the labels
+    logits: Tensor
+    l2: Tensor  # distances from the images that were given
+    linf: Tensor
+    labels: list[str]  # of every class of the model
+    config: dict[str, Any]
+
+    @property
+    def predicted(self) -> Tensor:
+        return predicted_by(self.logits)
+
+    @property
+    def confidence(self) -> Tensor:
+        """In the predicted class."""
+        return confidence_in(self.logits, self.logits.argmax(1))
+
+    @property
+    def success(self) -> Tensor:
+        return (self.predicted == self.classes).eq(self.config["targeted"]) & (self.predicted >= 0)
+
+    def summary(self) -> str:
+        config, seconds = self.config, self.config["timings"]
+        return (
+            f"{summarise_model(config['model'])}\n{self._headline()}\n"
+            f"{config['iterations']:,} iterations in {seconds['search']:.1f} s on {config['device']} "
+            f"({config['backend']} {config['precision']}), after {seconds['setup']:.1f} s of set-up"
+        )
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write a PNG for each image, named by its predicted class, their table and the config."""
+        columns = {"target" if self.config["targeted"] else "label": self.classes.tolist()}
+        columns |= {name: getattr(self, name).tolist() for name in ("predicted", "confidence", "success", "l2", "linf")}
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        with write_views(check_folder(folder, overwrite), rows, self.config) as path:
+            write_images(self.images, self.logits.argmax(1), self.labels, path / "images")
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def __repr__(self) -> str:
+        return f"<Adversarial on {self.config['model']['name']}: {self._headline()}>"
+
+    def _headline(self) -> str:
+        aim = "targeted" if self.config["targeted"] else "untargeted"
+        return (
+            f"{aim} {self.config['attack'].upper()} succeeds on {int(self.success.sum()):,} of {len(self):,}, "
+            f"median L2 {self.l2.quantile(0.5):.3g}, largest L∞ {255 * self.linf.max():.3g}/255"
+        )

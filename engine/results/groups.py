@@ -1,0 +1,177 @@
+"""Runs that differ only in their seeds, pooled, and the table that compares such groups."""
+
+import collections
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..presets import TITLES
+from .files import RESULT_FILE, find_saved
+from .result import Result
+from .table import Percent, Row, Seconds, Table
+
+Runs = Result | str | os.PathLike[str] | Iterable[Result | str | os.PathLike[str]]
+
+POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are then over classes."
+_SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened")
+
+
+def each_result(runs: Runs) -> Iterator[Result]:
+    """Folders are searched to any depth, and read one at a time. A run that is named twice comes once."""
+    listed = [runs] if isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable) else runs
+    seen: set[tuple[Any, int]] = set()
+    for entry in listed:
+        if not isinstance(entry, Result | str | os.PathLike):
+            raise SpoofError(f"a run must be a Result or its folder, not a {type(entry).__name__}")
+        found: Sequence[Any] = [entry] if isinstance(entry, Result) else find_saved(entry, RESULT_FILE)
+        if not found:
+            raise SpoofError(f"there is no saved result in or under {entry}")
+        for item in found:
+            result = item if isinstance(item, Result) else Result.load(item)
+            identity = (result.config.get("id") or len(seen), int(result.queries.sum()))
+            if identity not in seen:
+                seen.add(identity)
+                yield result
+    if not seen:
+        raise SpoofError("no run was given")
+
+
+class Figures(NamedTuple):
+    """A result without its images."""
+
+    config: dict[str, Any]
+    targets: Tensor
+    confidence: Tensor
+    success: Tensor
+    pcr: Tensor
+    queries: Tensor
+    curve_queries: Tensor  # (S,), for each class
+    curve: Tensor  # (N, S)
+
+    @classmethod
+    def of(cls, result: Result) -> "Figures":
+        per_step = result.config["population"] / len(result) if "population" in result.config else 1
+        measured = (result.confidence, result.success, result.pcr, result.queries)
+        return cls(result.config, result.targets, *measured, result.history.steps * per_step, result.history.confidence)
+
+
+@dataclasses.dataclass
+class Group:
+    labels: list[str]
+    runs: list[Figures] = dataclasses.field(default_factory=list)
+    model: str = ""  # these two tell it from the others that it was pooled with
+    attack: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.attack} on {self.model}"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.runs[0].config
+
+    @functools.cached_property
+    def classes(self) -> Tensor:
+        classes: Tensor = torch.cat([run.targets for run in self.runs]).unique()
+        return classes
+
+    def by_class(self, values: Iterable[Tensor]) -> Tensor:
+        """The mean over seeds, of one tensor for each run."""
+        rows = torch.cat(list(values)).double()
+        places = torch.searchsorted(self.classes, torch.cat([run.targets for run in self.runs]))
+        sums = rows.new_zeros((2, len(self.classes), *rows.shape[1:]))
+        sums[0].index_add_(0, places, rows.nan_to_num())
+        sums[1].index_add_(0, places, (~rows.isnan()).double())
+        return sums[0] / sums[1]
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        """Queries for each class, and every class's confidence at them. A run that ended early keeps its last."""
+        queries = max((run.curve_queries for run in self.runs), key=lambda steps: float(steps[-1])).double()
+        places = [torch.searchsorted(run.curve_queries.double(), queries, right=True) - 1 for run in self.runs]
+        return queries, self.by_class(run.curve[:, at.clamp(min=0)] for run, at in zip(self.runs, places, strict=True))
+
+    def metrics(self) -> Row:
+        confidence, success, pcr, queries = (
+            self.by_class(getattr(run, name) for run in self.runs)
+            for name in ("confidence", "success", "pcr", "queries")
+        )
+        seeds = len({run.config["seed"] for run in self.runs})
+        return {
+            "classes": len(self.classes),
+            "seeds": seeds,
+            "runtime": Seconds(sum(sum(run.config["timings"].values()) for run in self.runs) / len(self.runs)),
+            "median confidence": Percent(confidence.nanquantile(0.5)),
+            "mean confidence": Percent(confidence.nanmean()),
+            "Fooling-ASR": Percent(success.mean()),
+            "median PCR": Percent(pcr.quantile(0.5)),
+            "mean PCR": Percent(pcr.mean()),
+            "queries": round(float(queries.mean())),
+        }
+
+    def marks(self) -> list[str]:
+        """What makes its figures unlike those of a whole black-box run in fp32."""
+        precisions = sorted({str(run.config["precision"]) for run in self.runs})
+        marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
+        marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
+        return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
+
+
+class Pool:
+    def __init__(self, runs: Runs | None = None) -> None:
+        self._groups: dict[str, Group] = {}
+        for result in () if runs is None else each_result(runs):
+            self.add(result)
+
+    def add(self, result: Result) -> int:
+        """Returns the number of its group."""
+        config = result.config
+        cells = len(result) if "population" in config else None  # which sets each class's share of the queries
+        key = json.dumps([config["model"], cells, *map(config.get, _SETTINGS)], sort_keys=True)
+        self._groups.setdefault(key, Group(result.labels)).runs.append(Figures.of(result))
+        return list(self._groups).index(key)
+
+    def groups(self) -> list[Group]:
+        groups = list(self._groups.values())
+        variants = collections.defaultdict(list)
+        for group in groups:
+            variants[group.config["model"]["name"]].append(group.config["model"])
+        for group in groups:
+            model = group.config["model"]
+            group.model, group.attack = _model_title(model, variants[model["name"]]), attack_title(group.config)
+        titles = collections.Counter(group.title for group in groups)
+        for number, group in enumerate(groups, start=1):
+            group.attack += f" #{number}" * (titles[group.title] > 1)
+        return groups
+
+
+def attack_title(config: dict[str, Any]) -> str:
+    if "population" in config:
+        details = [f"{config['population']:,} × {config['generations']:,}"]
+    else:
+        details = [f"T = {config['T']:,}"] + [f"{config['init']} start"] * (config["init"] != "black")
+        details += [f"{config['levels']} levels" if config["levels"] else "continuous"] * (config["levels"] != 256)
+    details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
+    details += ["screened"] * bool(config.get("screened"))
+    return f"{TITLES[config['attack']]} ({', '.join(details)})"
+
+
+def _model_title(model: dict[str, Any], namesakes: list[dict[str, Any]]) -> str:
+    def varies(*names: str) -> bool:
+        return any(other[name] != model[name] for other in namesakes for name in names)
+
+    details = [f"weights {str(model['weights_sha256'])[:8]}"] * varies("weights_sha256")
+    details += ["normalised" if model["mean"] else "not normalised"] * varies("mean", "std")
+    details += ["×".join(map(str, model["input_shape"]))] * varies("input_shape")
+    return ", ".join([str(model["name"]), *details])
+
+
+def comparison(groups: list[Group]) -> Table:
+    rows = [{"model": g.model, "attack": g.attack, **g.metrics(), "marks": "; ".join(g.marks())} for g in groups]
+    return Table("Comparison", rows, [f"{POOLING_NOTE} Runtime is for one run, and queries for one class."])

@@ -1,0 +1,40 @@
+"""A share of cases, with its 95% confidence interval, where cases come in groups that are not independent."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Z = 1.959964
+
+
+class Share(NamedTuple):
+    hits: int
+    total: int
+    low: float
+    high: float
+
+    @property
+    def value(self) -> float:
+        return self.hits / self.total if self.total else math.nan
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({100 * self.low:.0f}–{100 * self.high:.0f})" if self.total else ""
+
+
+def share_of(hits: NDArray[np.bool_], groups: NDArray[Any]) -> Share:
+    """Wilson's interval, on as many cases as the spread between `groups` (whole numbers) shows them to be worth."""
+    total, found = len(hits), int(hits.sum())
+    if not total:
+        return Share(0, 0, 0.0, 1.0)
+    p, sizes = found / total, np.bincount(groups)
+    count = np.count_nonzero(sizes)
+    if 0 < found < total and count > 1:
+        variance = ((np.bincount(groups, hits) - p * sizes) ** 2).sum() / total**2
+        worth = min(total, p * (1 - p) / variance) if variance > 0 else total
+    else:  # no spread can be seen, so assume the worst: that a group's cases all go alike
+        worth = total**2 / (sizes**2).sum()
+    spread = _Z**2 / worth
+    middle, half = (p + spread / 2) / (1 + spread), math.sqrt(spread * (p * (1 - p) + spread / 4)) / (1 + spread)
+    return Share(found, total, max(0.0, float(middle - half)), min(1.0, float(middle + half)))

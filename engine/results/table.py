@@ -1,0 +1,94 @@
+"""Tables of figures, as text and as CSV."""
+
+import csv
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from .share import Share
+
+Row = dict[str, Any]
+
+
+class Percent(float):
+    """A number from 0 to 1."""
+
+
+class Seconds(float):
+    pass
+
+
+@dataclasses.dataclass
+class Table:
+    title: str
+    rows: list[Row]
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    @property
+    def cells(self) -> list[list[str]]:
+        columns = self.columns
+        return [[as_text(row.get(name)) for name in columns] for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [not any(isinstance(row.get(name), str) for row in self.rows) for name in self.columns]
+
+    def __str__(self) -> str:
+        sides = ["right" if numeric else "left" for numeric in self.numeric]
+        headers = [printable(name) for name in self.columns]
+        body = tabulate(self.cells, headers, disable_numparse=True, colalign=sides) if self.rows else "(none)"
+        return "\n".join([printable(self.title), "", body, *map(printable, self.notes)])
+
+
+def as_text(cell: Any) -> str:
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, Percent):
+        return f"{cell:.2%}"
+    if isinstance(cell, Seconds):
+        unit, size = next(
+            (unit, size) for unit, size in (("h", 3600), ("min", 60), ("s", 1)) if cell >= 2 * size or size == 1
+        )
+        return f"{cell / size:,.1f} {unit}"
+    if isinstance(cell, int | float):
+        return f"{cell:,.0f}" if cell == round(cell) else f"{cell:,.1f}"
+    return printable(str(cell))
+
+
+def printable(text: str) -> str:
+    """Names come from model files, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def write_csv(path: Path, rows: Iterable[Row]) -> None:
+    """The first row gives the columns. A `Share` takes five."""
+
+    def inert(cell: Any) -> Any:  # a spreadsheet would run these as formulas
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+
+    flat: Iterator[Row] = map(_flattened, rows)
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        if first := next(flat, None):
+            writer = csv.writer(file)
+            writer.writerow(map(inert, first))
+            writer.writerows([inert(row[name]) for name in first] for row in itertools.chain([first], flat))
+
+
+def _flattened(row: Row) -> Row:
+    flat: Row = {}
+    for name, cell in row.items():
+        if isinstance(cell, Share):
+            flat[name] = cell.value if cell.total else None
+            flat |= {f"{name} {part}": value for part, value in cell._asdict().items()}
+        else:
+            flat[name] = cell
+    return flat

@@ -1,0 +1,92 @@
+"""Fooling runs by the attack's name, kept in folders that are named after all that decides them."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..attacks.cppn import cppn_fool
+from ..attacks.direct import direct_fool
+from ..attacks.spoof import spoof
+from ..attacks.workers import Workers
+from ..models.classifier import Classifier
+from ..results.checkpoint import CHECKPOINT_FILE, Checkpoint
+from ..results.files import LAST_FILE, RESULT_FILE
+from ..results.pictures import file_name
+from ..results.result import Result
+
+logger = logging.getLogger("engine")
+
+ATTACKS: dict[str, Callable[..., Result]] = {"spoof": spoof, "direct": direct_fool, "cppn": cppn_fool}
+_PLACING = ("device", "batch_size", "progress", "distributed", "callback", "callback_every")  # not the outcome
+
+
+def run_whole(attack: str, classifier: Classifier, **options: Any) -> Result:
+    """An interruption ends the program, where an attack alone would return its work so far."""
+    result = ATTACKS[attack](classifier, **options)
+    if result.config["stopped"] == "signal":  # as a container's first process, SIGTERM itself ends nothing
+        raise SystemExit(128 + signal.SIGTERM) if options.get("checkpoint") else KeyboardInterrupt
+    return result
+
+
+def folder_name(title: str, *decided_by: Any) -> str:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return list(value) if isinstance(value, range) else getattr(value, "__qualname__", repr(value))
+
+    digest = hashlib.sha256(json.dumps(decided_by, sort_keys=True, default=plain).encode())
+    return f"{file_name(title).lower()}-{digest.hexdigest()[:8]}"
+
+
+def model_folder(classifier: Classifier) -> str:
+    model = classifier.describe()
+    unseen = [f"{score:.2g}" for score in classifier.sample_scores] * (model["weights_sha256"] is None)
+    return folder_name(Path(classifier.name).name, model, classifier.labels, unseen)
+
+
+def attack_folder(title: str, attack: str, options: dict[str, Any]) -> str:
+    return folder_name(title, attack, {name: value for name, value in options.items() if name not in _PLACING})
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / RESULT_FILE).exists() and (folder / LAST_FILE).exists()
+
+
+def keep_run(
+    folder: str | os.PathLike[str], attack: str, classifier: Classifier, workers: Workers, **options: Any
+) -> None:
+    """Run or resume it, unless it is finished."""
+    checkpoint = Checkpoint(folder)
+    if workers.share({}, is_finished(checkpoint.folder))[1]:
+        return
+    result = run_whole(attack, classifier, checkpoint=checkpoint, **options)
+    if workers.rank == 0:
+        with checkpoint:
+            result.save(checkpoint.folder, overwrite=True)
+            (checkpoint.folder / CHECKPOINT_FILE).unlink(missing_ok=True)  # as large as the result, and of no more use
+
+
+def alone() -> Workers:
+    return Workers(False, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def quiet_runs() -> Iterator[None]:
+    """Among hundreds of runs, each need not announce itself. Warnings still show."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)

@@ -1,0 +1,1 @@
+"""The SPOOF paper's experiments, on any classifier."""

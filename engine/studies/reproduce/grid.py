@@ -1,0 +1,112 @@
+"""An experiment's cells: one run each, in a folder that only the same settings lead to."""
+
+import dataclasses
+import math
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...attacks.descent import positive
+from ...errors import SpoofError
+from ...kernels.dispatch import ceil_div
+from ...kernels.pixel import whole_number
+from ...models.classifier import Classifier
+from ...models.labels import Targets
+from ..kept_runs import attack_folder, folder_name, model_folder
+from ..retrain import FIRST_FOOLING_SEED
+from .paper import RETRAINED_BUDGET, SEEDS, Experiment, Recipe
+
+
+@dataclasses.dataclass
+class Narrowing:
+    attacks: list[str] | None = None
+    targets: Targets = None
+    classes: int | None = None  # this many, drawn at random
+    seeds: int = SEEDS
+    budget: float = 1  # as a share of the paper's queries for each class
+    fooling_images: int | None = None
+    screen: bool = False
+
+
+class Series(NamedTuple):
+    """The runs of one attack on one model, which differ only in their seeds."""
+
+    recipe: Recipe
+    options: dict[str, Any]
+    folder: Path
+    seeds: range
+
+    @property
+    def cells(self) -> dict[int, Path]:
+        return {seed: self.folder / f"seed{seed}" for seed in self.seeds}
+
+    @property
+    def queries(self) -> int:
+        """Of one run."""
+        given = self.options
+        return int(given["T"] * len(given["targets"]) if "T" in given else given["population"] * given["generations"])
+
+
+class Line(NamedTuple):
+    """One model under one attack: before retraining, making the fooling images, and after."""
+
+    classifier: Classifier
+    before: Series
+    fooling: Series | None = None
+    model_folder: Path | None = None
+    after: Series | None = None
+
+
+def lay_out(
+    experiment: Experiment, classifier: Classifier, narrowing: Narrowing, path: dict[str, str], natural: Any, out: Path
+) -> list[Line]:
+    """`path` has the back end and precision. `natural` is what tells one set of natural images from another."""
+    recipes = [recipe for recipe in experiment.recipes if recipe.attack in (narrowing.attacks or [recipe.attack])]
+    if unknown := set(narrowing.attacks or ()) - {recipe.attack for recipe in recipes}:
+        raise SpoofError(f"this experiment has no attack {min(unknown)}")
+    targets, home = _targets(classifier, narrowing), out / model_folder(classifier)
+    seeds, budget = (
+        range(whole_number("seeds", narrowing.seeds, 1, FIRST_FOOLING_SEED)),
+        positive("budget", narrowing.budget),
+    )
+
+    def series(recipe: Recipe, parent: Path, seeds: range, more: int = 1) -> Series:
+        options: dict[str, Any] = recipe.options | path | {"targets": targets}
+        if recipe.attack == "spoof":
+            options |= {"T": max(1, round(options["T"] * budget * more)), "screen": narrowing.screen}
+        else:
+            options |= _scaled(recipe.options, budget * len(targets) / experiment.classes)
+            options["backend"] = "auto" if path["backend"] in ("delta", "reference") else path["backend"]
+        return Series(recipe, options, parent / attack_folder(recipe.title, recipe.attack, options), seeds)
+
+    lines = [Line(classifier, series(recipe, home, seeds)) for recipe in recipes]
+    if not experiment.fooling_images:
+        return lines
+    count = experiment.fooling_images // experiment.classes * len(targets)
+    count = (
+        count
+        if narrowing.fooling_images is None
+        else whole_number("fooling images", narrowing.fooling_images, 2, 10**6)
+    )
+    for number, (_, before, *_) in enumerate(lines):
+        extra = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, len(targets)))
+        fooling = before._replace(folder=before.folder / "for-retraining", seeds=extra)
+        retrained = home / folder_name(f"retrained on {before.recipe.attack}", before.folder.name, len(extra), natural)
+        lines[number] = Line(
+            classifier, before, fooling, retrained, series(before.recipe, retrained, seeds, RETRAINED_BUDGET)
+        )
+    return lines
+
+
+def _targets(classifier: Classifier, narrowing: Narrowing) -> list[int]:
+    targets = sorted(set(classifier.targets(narrowing.targets).tolist()))
+    if narrowing.classes is None:
+        return targets
+    return sorted(random.Random(0).sample(targets, whole_number("classes", narrowing.classes, 1, len(targets))))
+
+
+def _scaled(sizes: dict[str, int], share: float) -> dict[str, int]:
+    """MAP-Elites with this share of the queries. Generations go first, until they are as few as the population."""
+    queries = max(1, round(sizes["population"] * sizes["generations"] * share))
+    population = min(sizes["population"], math.isqrt(queries))
+    return {"population": population, "generations": round(queries / population)}

@@ -1,0 +1,240 @@
+"""The defence: add a class for fooling images, and train the last layer again."""
+
+import collections
+import contextlib
+import hashlib
+import logging
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attacks.monitor import progress_bar
+from ..attacks.start import require_memory
+from ..errors import SpoofError
+from ..evaluate.scorer import Scorer
+from ..kernels.dispatch import ceil_div
+from ..kernels.draw import MAX_SEED
+from ..kernels.pixel import whole_number
+from ..models.classifier import Classifier, Model, as_classifier
+from ..models.head import Head
+from ..models.modes import arithmetic, isolated, resolve_device
+from ..presets import TITLES
+from ..results.files import RESULT_FILE, find_saved
+from ..results.groups import Runs, each_result
+from ..results.pixels import unpack
+from ..results.result import Result
+from .kept_runs import ATTACKS, alone, attack_folder, keep_run, model_folder, quiet_runs, run_whole
+from .last_layer import Layer, train_layer
+from .photos import Photos, PhotoSource, check_agreement, open_photos
+from .photos.mnist import holds_mnist, read_mnist
+
+logger = logging.getLogger("engine")
+
+FIRST_FOOLING_SEED = 1_000  # clear of the seeds that test the retrained model
+FOOLING_LABEL = "fooling"
+_WHOLE_LAYER_FROM = 100  # natural images of every class: with fewer, the old rows would only be spoilt
+_READ_AT_ONCE = 256
+
+
+def retrain(
+    model: Model,
+    fooling: Runs,
+    natural: PhotoSource,
+    *,
+    validation: PhotoSource | float | None = None,
+    held_out: float = 1 / 6,
+    epochs: int = 10,
+    seed: int = 0,
+    fooling_images: int | None = None,
+    attack_options: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Classifier:
+    """A copy of the model with one more class. `fooling` is results, or an attack's name: see docs/retraining.md."""
+    classifier, placing = as_classifier(model), {"device": device, "batch_size": batch_size, "progress": progress}
+    settings = (_share("held_out", held_out), whole_number("epochs", epochs, 1, 10_000))
+    if isinstance(fooling, str) and fooling in ATTACKS:
+        results = _generate(classifier, fooling, fooling_images, placing | dict(attack_options or {}), checkpoint)
+    elif fooling_images is not None or attack_options:
+        raise SpoofError(f"the attack's options are for making fooling images: name one of {', '.join(ATTACKS)}")
+    else:
+        fooling = [fooling] if isinstance(fooling, str | os.PathLike) else fooling
+        for entry in fooling if isinstance(fooling, list | tuple) else ():  # a slip must not wait for the features
+            if isinstance(entry, str | os.PathLike) and not find_saved(entry, RESULT_FILE):
+                raise SpoofError(f"there is no saved result in or under {entry}")
+        results = each_result(fooling)
+    return Retrainer(classifier, natural, validation, seed, **placing).fit(results, *settings)  # type: ignore[arg-type]
+
+
+def _generate(
+    classifier: Classifier,
+    attack: str,
+    count: int | None,
+    options: dict[str, Any],
+    folder: str | os.PathLike[str] | None,
+) -> Iterator[Result]:
+    if taken := options.keys() & {"seed", "checkpoint", "distributed"}:
+        raise SpoofError(f"attack_options cannot set {min(taken)}")
+    per_seed = len(classifier.targets(options.get("targets")))
+    count = max(400, 12 * per_seed) if count is None else whole_number("fooling_images", count, 2, 1_000_000)
+    seeds = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, per_seed))
+    parent = folder and Path(folder, model_folder(classifier), attack_folder(attack, attack, options))
+
+    def run(seed: int) -> Result:
+        logger.info("Making fooling images: run %d of %d.", seed - seeds[0] + 1, len(seeds))
+        with quiet_runs():
+            if not parent:
+                return run_whole(attack, classifier, seed=seed, **options)
+            keep_run(Path(parent, f"seed{seed}"), attack, classifier, alone(), seed=seed, **options)
+        return Result.load(Path(parent, f"seed{seed}"))
+
+    return map(run, seeds)
+
+
+class Retrainer:
+    """Computes the natural images' features once, for any number of retrainings."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        natural: PhotoSource,
+        validation: PhotoSource | float | None = None,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self._classifier, self._seed = classifier, whole_number("seed", seed, 0, MAX_SEED)
+        self._device, self._progress = resolve_device(device), progress
+        with self._scope():
+            self._head = Head(classifier)
+            sources, share = open_natural(classifier, natural, validation)
+            count = sum(photos.count or 0 for photos in sources)
+            require_memory(4 * count * self._head.weight.shape[1], f"the features of {count:,} images")
+            self._score = Scorer(self._head.features(), self._device, count or 100_000, batch_size)
+            self._before = Layer(self._head.weight, self._head.bias)
+            self._natural, self._labels = self._features_of(sources[0])
+            self._validation, self._answers = (
+                self._features_of(sources[1]) if sources[1:] else (self._natural, self._labels)
+            )
+            self._rows, self._held = (
+                torch.arange(len(labels), device="cpu") for labels in (self._labels, self._answers)
+            )
+            if share:
+                self._rows, self._held = self._split(self._shuffled(len(self._labels)), share, "natural")
+
+    def fit(self, results: Iterable[Result], held_out: float, epochs: int) -> Classifier:
+        fooling, unseen, attacks = self._fooling_features(results, held_out)
+        classifier, classes = self._classifier, len(self._classifier.natural_labels)
+        whole = int(self._labels[self._rows].bincount(minlength=classes)[:classes].min()) >= _WHOLE_LAYER_FROM
+        with self._scope():
+            # The new row starts as the mean of the others, which no image prefers.
+            start = Layer(
+                *(part if classifier.retraining else torch.cat([part, part.mean(0)[None]]) for part in self._before)
+            )
+            after = train_layer(
+                start, self._natural, self._labels, self._rows, fooling,
+                whole=whole, epochs=epochs, seed=self._seed, device=self._device,
+            )  # fmt: skip
+            caught = after.predict(unseen, torch.arange(len(unseen), device="cpu")) == classes
+            facts = classifier.facts()
+            facts.name = f"{classifier.name}, retrained on {' and '.join(TITLES[attack] for attack in attacks)}"
+            facts.labels = [*classifier.natural_labels, FOOLING_LABEL]
+            facts.retraining = {
+                "from": classifier.describe(), "attacks": attacks, "epochs": epochs, "seed": self._seed,
+                "trained": "the last layer" if whole else "the fooling class's row",
+                "natural_images": len(self._rows), "validation_images": len(self._held),
+                "fooling_images": len(fooling), "held_out_images": len(unseen),
+                "accuracy_before": self._accuracy(self._before), "accuracy_after": self._accuracy(after),
+                "recall": float(caught.double().mean()),
+            }  # fmt: skip
+            model = self._head.replaced(*after)
+            facts.attach_to(model)
+            return Classifier(model)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        with isolated(), arithmetic(self._device):
+            yield
+
+    def _features_of(self, photos: Photos) -> tuple[Tensor, Tensor]:
+        features, labels, done = self._before.weight.new_empty((photos.count or 0, self._before.weight.shape[1])), [], 0
+        with contextlib.closing(progress_bar(self._progress, photos.count or 0, unit="images")) as bar:
+            for batch in photos.stream(_READ_AT_ONCE if self._device.type == "cuda" else 32):
+                end = done + len(batch.labels)
+                if end > len(features):  # a stream of unknown length
+                    features = torch.cat([features, features.new_empty((end, features.shape[1]))])
+                features[done:end] = self._finite(self._score(unpack(batch.images.to(self._device))))
+                labels.append(batch.labels)
+                bar.update(end - done)
+                done = end
+        every = torch.cat(labels)
+        check_agreement(every, self._before.predict(features, torch.arange(done, device="cpu")), self._classifier.name)
+        return features[:done], every
+
+    def _finite(self, features: Tensor) -> Tensor:
+        if not features.isfinite().all():
+            raise SpoofError(f"{self._classifier.name} gave NaN or infinite features for an image")
+        return features.cpu()
+
+    def _fooling_features(self, results: Iterable[Result], held_out: float) -> tuple[Tensor, Tensor, list[str]]:
+        """For training and held out. One run's images are alike, so runs are kept whole as far as they can be."""
+        runs = collections.defaultdict(list)
+        seen: set[bytes] = set()
+        for result in results:
+            if result.images.shape[1:] != self._classifier.input_shape:
+                raise SpoofError(
+                    f"the fooling images are shaped {tuple(result.images.shape[1:])}, "
+                    f"and {self._classifier.name} takes {self._classifier.input_shape}"
+                )
+            keys = {hashlib.sha256(image.numpy().tobytes()).digest(): row for row, image in enumerate(result.images)}
+            fresh = [row for key, row in keys.items() if key not in seen]  # one image can hold several cells
+            seen.update(keys)
+            if fresh:
+                with self._scope():
+                    features = self._finite(self._score(result.images))[fresh]
+                runs[result.config["attack"]].append(features[self._shuffled(len(features))])
+        joined = [torch.cat([own[n] for n in self._shuffled(len(own))]) for own in runs.values()]
+        training, unseen = zip(*(self._split(own, held_out, "distinct fooling") for own in joined), strict=True)
+        return torch.cat(training), torch.cat(unseen), list(runs)
+
+    def _shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=torch.Generator().manual_seed(self._seed), device="cpu")
+
+    @staticmethod
+    def _split(items: Tensor, share: float, kind: str) -> tuple[Tensor, Tensor]:
+        if len(items) < 2:
+            raise SpoofError(f"retraining needs at least two {kind} images, so that one can be held out")
+        held = min(max(round(share * len(items)), 1), len(items) - 1)
+        return items[held:], items[:held]
+
+    def _accuracy(self, layer: Layer) -> float:
+        return float((layer.predict(self._validation, self._held) == self._answers[self._held]).double().mean())
+
+
+def open_natural(
+    classifier: Classifier, natural: PhotoSource, validation: PhotoSource | float | None
+) -> tuple[list[Photos], float]:
+    """The training images, then any for validation; and the share of the first to hold out if there are none."""
+    if validation is None:
+        folder = Path(natural).expanduser() if isinstance(natural, str | os.PathLike) else None
+        validation = read_mnist(folder, train=False) if folder and holds_mnist(folder) else 0.1
+    share = _share("validation", validation) if isinstance(validation, numbers.Real) else 0
+    given: list[Any] = [natural] if share else [natural, validation]
+    sources = [open_photos(source, classifier.input_shape, classifier.natural_labels) for source in given]
+    if not all(photos.labelled for photos in sources):
+        raise SpoofError("natural images need labels: a folder for each class, or a Dataset of (image, label) pairs")
+    return sources, share
+
+
+def _share(name: str, given: Any) -> float:
+    if not (isinstance(given, numbers.Real) and 0 < float(given) < 1):
+        raise SpoofError(f"{name} must be a share between 0 and 1, not {given!r}")
+    return float(given)
