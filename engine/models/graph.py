@@ -204,6 +204,6 @@ def _as_layer(step: list[Any], graph: Graph, uses: collections.Counter[str]) -> 
     outputs, inputs, *kernel = graph.tensors[own[0]].shape
     if operation == LINEAR:
         return name, nn.Linear(inputs, outputs, bool(bias), device="meta")
-    stride, padding, dilation, groups = [*geometry, *[1, 0, 1, 1][len(geometry) :]]
+    stride, padding, dilation, groups = geometry + [1, 0, 1, 1][len(geometry) :]
     size = (kernel[0], kernel[1])
     return name, nn.Conv2d(inputs * groups, outputs, size, stride, padding, dilation, groups, bool(bias), device="meta")

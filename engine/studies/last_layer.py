@@ -1,14 +1,18 @@
 """Training a linear layer on fixed features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _STEPS_AN_EPOCH, _MOST_BATCH = 200, 1024
-# Adam moves every weight by about its rate, so these are divided by the square root of the width.
-_NEW_ROW_RATE, _OLD_ROWS_RATE = 0.1, 0.002
+_RATE = 0.3  # divided by the square root of the width, since Adam moves every weight by about its rate
+_OLD_ROWS_SHARES = (0.3, 0.01)  # of that rate, tried in turn
+_DECAY = 1e-3  # towards the weights as they were
+_WHOLE_LAYER_FROM = 100  # natural images of every class: with fewer, the old rows would only be spoilt
+_ALLOWED_LOSS = 0.0025  # of accuracy, against a layer whose old rows are kept
+_FOOLING_WEIGHT = 5  # at least this many natural classes' worth
 
 
 class Layer(NamedTuple):
@@ -18,47 +22,76 @@ class Layer(NamedTuple):
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
 
-    def predict(self, features: Tensor, rows: Tensor) -> Tensor:
-        return torch.cat([self.logits(features[part]).argmax(1) for part in rows.split(4096)])
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.cat([self.logits(part).argmax(1) for part in features.split(4096)])
+
+    def accuracy(self, features: Tensor, labels: Tensor, rows: Tensor) -> float:
+        return sum(int((self.predict(features[part]) == labels[part]).sum()) for part in rows.split(4096)) / len(rows)
 
 
 def train_layer(
-    start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, *, whole: bool, epochs: int,
+    start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, **options: Any
+) -> tuple[Layer, bool]:
+    """On `natural[rows]`, and on `fooling` as the last class. Also tells whether the old rows changed.
+
+    They do unless the natural images are few, or a twentieth of those, set aside, shows that it costs accuracy.
+    """
+    natural_classes = len(start.bias) - 1
+    if labels[rows].bincount(minlength=natural_classes).min() < _WHOLE_LAYER_FROM:
+        return _descend(start, natural, labels, rows, fooling, 0, **options), False
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(options["seed"]), device="cpu")
+    aside, rows = rows[order].tensor_split([len(rows) // 20])
+    safe = _descend(start, natural, labels, rows, fooling, 0, **options)
+    for share in _OLD_ROWS_SHARES:
+        whole = _descend(start, natural, labels, rows, fooling, share, **options)
+        if whole.accuracy(natural, labels, aside) >= safe.accuracy(natural, labels, aside) - _ALLOWED_LOSS:
+            return whole, True
+    return safe, False
+
+
+def _principal_axes(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre, and axes in which the features are partly whitened and of unit size: one rate suits any model."""
+    centred = sample - sample.mean(0)
+    variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(sample))
+    gains = (variances.clamp(min=0) + variances.mean()).clamp(min=1e-24).rsqrt()
+    size = (variances * gains**2).mean().clamp(min=1e-24).sqrt()
+    return sample.mean(0), (axes * gains / size).float()
+
+
+def _descend(
+    start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, old_share: float, *, epochs: int,
     seed: int, device: torch.device,
 ) -> Layer:  # fmt: skip
-    """On `natural[rows]`, and on `fooling` as the last class. Unless `whole`, only that class's row changes."""
     classes, width = start.weight.shape
     generator = torch.Generator().manual_seed(seed)
     sample = torch.cat([natural[rows[:: len(rows) // 4096 + 1]], fooling[:: len(fooling) // 4096 + 1]]).to(device)
-    # The change is learnt on centred features of unit size, so that one rate suits every model.
-    centre = sample.mean(0)
-    scale = (sample - centre).square().mean().sqrt().clamp(min=1e-12)
+    centre, axes = _principal_axes(sample)
     fixed = Layer(start.weight.to(device), start.bias.to(device))
     old, new = (sample.new_zeros((count, width + 1)) for count in (classes - 1, 1))
-    trained = [(new, _NEW_ROW_RATE), *[(old, _OLD_ROWS_RATE)] * whole]
-    adam = torch.optim.Adam([{"params": [part], "lr": rate / width**0.5} for part, rate in trained], fused=True)
+    trained = [(new, _RATE), *[(old, _RATE * old_share)] * bool(old_share)]
+    adam = torch.optim.Adam([{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_DECAY, fused=True)
     count = len(rows) + len(fooling)
     batches = max(min(_STEPS_AN_EPOCH, count), -(-count // _MOST_BATCH))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * batches)
-    emphasis = max(1, len(rows) / len(labels[rows].unique()) / len(fooling))  # it counts as much as any other class
+    emphasis = max(1, _FOOLING_WEIGHT * len(rows) / max(len(labels[rows].unique()), _FOOLING_WEIGHT) / len(fooling))
     for _ in range(epochs):
         for batch in torch.randperm(count, generator=generator, device="cpu").tensor_split(batches):
             own, fake = rows[batch[batch < len(rows)]], batch[batch >= len(rows)] - len(rows)
             features = torch.cat([natural[own], fooling[fake]]).to(device)
             wanted = torch.cat([labels[own], torch.full_like(fake, classes - 1)]).to(device)
-            inputs = F.pad((features - centre) / scale, (0, 1), value=width**0.5 / 4)
+            inputs = F.pad((features - centre) @ axes, (0, 1), value=width**0.5 / 4)
             logits = fixed.logits(features)
             logits[:, -1:] += inputs @ new.T
-            if whole:
+            if old_share:
                 logits[:, :-1] += inputs @ old.T
             error = logits.softmax(1)  # the cross-entropy's gradient
             error[torch.arange(len(batch), device=device), wanted] -= 1
             error[len(own) :] *= emphasis
             new.grad = error[:, -1:].T @ inputs / len(batch)
-            if whole:
+            if old_share:
                 old.grad = error[:, :-1].T @ inputs / len(batch)
             adam.step()
             schedule.step()
     change = torch.cat([old, new])
-    weight, bias = change[:, :-1] / scale, change[:, -1] * width**0.5 / 4
+    weight, bias = change[:, :-1] @ axes.T, change[:, -1] * width**0.5 / 4
     return Layer((fixed.weight + weight).cpu(), (fixed.bias + bias - weight @ centre).cpu())

@@ -49,7 +49,7 @@ class PhotoBook:
 
     def targets(self, rows: Tensor | slice) -> Tensor:
         """Drawn evenly from the natural classes other than the label."""
-        return self.label[rows].add(1 + self._draws[rows] % (self._classes - 1)).remainder(self._classes)
+        return torch.remainder(self.label[rows] + 1 + self._draws[rows] % (self._classes - 1), self._classes)
 
     def seeds(self, rows: Tensor) -> list[int]:
         return self._draws[rows].tolist()

@@ -37,7 +37,6 @@ logger = logging.getLogger("engine")
 
 FIRST_FOOLING_SEED = 1_000  # clear of the seeds that test the retrained model
 FOOLING_LABEL = "fooling"
-_WHOLE_LAYER_FROM = 100  # natural images of every class: with fewer, the old rows would only be spoilt
 _READ_AT_ONCE = 256
 
 
@@ -133,17 +132,14 @@ class Retrainer:
     def fit(self, results: Iterable[Result], held_out: float, epochs: int) -> Classifier:
         fooling, unseen, attacks = self._fooling_features(results, held_out)
         classifier, classes = self._classifier, len(self._classifier.natural_labels)
-        whole = int(self._labels[self._rows].bincount(minlength=classes)[:classes].min()) >= _WHOLE_LAYER_FROM
         with self._scope():
             # The new row starts as the mean of the others, which no image prefers.
             start = Layer(
                 *(part if classifier.retraining else torch.cat([part, part.mean(0)[None]]) for part in self._before)
             )
-            after = train_layer(
-                start, self._natural, self._labels, self._rows, fooling,
-                whole=whole, epochs=epochs, seed=self._seed, device=self._device,
-            )  # fmt: skip
-            caught = after.predict(unseen, torch.arange(len(unseen), device="cpu")) == classes
+            options = {"epochs": epochs, "seed": self._seed, "device": self._device}
+            after, whole = train_layer(start, self._natural, self._labels, self._rows, fooling, **options)
+            caught = after.predict(unseen) == classes
             facts = classifier.facts()
             facts.name = f"{classifier.name}, retrained on {' and '.join(TITLES[attack] for attack in attacks)}"
             facts.labels = [*classifier.natural_labels, FOOLING_LABEL]
@@ -176,7 +172,7 @@ class Retrainer:
                 bar.update(end - done)
                 done = end
         every = torch.cat(labels)
-        check_agreement(every, self._before.predict(features, torch.arange(done, device="cpu")), self._classifier.name)
+        check_agreement(every, self._before.predict(features[:done]), self._classifier.name)
         return features[:done], every
 
     def _finite(self, features: Tensor) -> Tensor:
@@ -216,7 +212,7 @@ class Retrainer:
         return items[held:], items[:held]
 
     def _accuracy(self, layer: Layer) -> float:
-        return float((layer.predict(self._validation, self._held) == self._answers[self._held]).double().mean())
+        return layer.accuracy(self._validation, self._answers, self._held)
 
 
 def open_natural(
