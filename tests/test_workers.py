@@ -1,40 +1,22 @@
-"""Several workers on the loopback interface, started as users start them."""
-
-import contextlib
-import os
 import signal
-import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 import torch
 from agreement import assert_same_climbs
+from launching import finish_under_torchrun, torchrun
 
 import engine
 from engine.store import read_store
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
-
-@contextlib.contextmanager
-def torchrun(workers, folder, *options):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(workers)]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "-m", "engine", "run", "lenet", "--device", "cpu", "--out", folder, *options]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
-        try:
-            yield job
-        finally:
-            job.terminate()
+def running_into(folder):
+    return "run", "lenet", "--device", "cpu", "--out", folder
 
 
 def finish(workers, folder, *options):
-    with torchrun(workers, folder, *options) as job:
-        output = job.communicate(timeout=300)[0]
-    assert job.returncode == 0, output
+    output = finish_under_torchrun(workers, *running_into(folder), *options)
     assert output.count("Fooling-ASR") == 1
     result = engine.Result.load(folder)
     assert result.config["workers"] == workers
@@ -63,7 +45,7 @@ def test_a_killed_worker_ends_the_job_which_resumes_exactly_with_more_workers(le
     def reached():
         return read_store(checkpoint, "checkpoint")[0]["steps"] if checkpoint.exists() else torch.zeros(1)
 
-    with torchrun(2, tmp_path, *options, "100000000") as job:
+    with torchrun(2, *running_into(tmp_path), *options, "100000000") as job:
         while reached().min() == 0:
             assert job.poll() is None, job.stdout.read()
             time.sleep(0.2)

@@ -69,7 +69,9 @@ def _descend(
     fixed = Layer(start.weight.to(device), start.bias.to(device))
     old, new = (sample.new_zeros((count, width + 1)) for count in (classes - 1, 1))
     trained = [(new, _RATE), *[(old, _RATE * old_share)] * bool(old_share)]
-    adam = torch.optim.Adam([{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_DECAY, fused=True)
+    adam = torch.optim.Adam(
+        [{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_DECAY, fused=True
+    )
     count = len(rows) + len(fooling)
     batches = max(min(_STEPS_AN_EPOCH, count), -(-count // _MOST_BATCH))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * batches)
