@@ -69,6 +69,15 @@ def read_store(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]
     return tensors, json.loads(metadata["notes"])
 
 
+def checksum_of(path: Path) -> str:
+    """The one that the file states, without reading its tensors."""
+    try:
+        with safe_open(path, "pt") as file:
+            return str((file.metadata() or {}).get("sha256"))
+    except (OSError, SafetensorError) as error:
+        raise SpoofError(f"{path} is damaged or unreadable: {cause_of(error)}") from error
+
+
 def digest_of(tensors: dict[str, Tensor], notes: str = "") -> str:
     digest = hashlib.sha256(notes.encode())
     for name, tensor in sorted(tensors.items()):

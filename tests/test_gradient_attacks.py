@@ -107,10 +107,14 @@ def test_cws_margin_holds_on_the_saved_files(precision, lenet, tmp_path):
     assert found.l2 == pytest.approx((saved - IMAGES).flatten(1).norm(dim=1))
 
 
-@pytest.mark.parametrize("name", ["residual", "dense", "mobile"])
-def test_a_folded_graph_has_the_plain_models_gradient(name):
+def viewing():
+    return Apply(lambda x, conv, head: head(conv(x).view(x.size(0), -1)), nn.Conv2d(3, 2, 3), nn.Linear(84, 5))
+
+
+@pytest.mark.parametrize("build", [NETWORKS["residual"], NETWORKS["dense"], NETWORKS["mobile"], viewing])
+def test_a_folded_graph_has_the_plain_models_gradient(build):
     model, images, weights = (
-        engine.Classifier(NETWORKS[name](), SHAPE, 0.5, 0.3),
+        engine.Classifier(build(), SHAPE, 0.5, 0.3),
         torch.rand(4, *SHAPE),
         torch.randn(4, 5),
     )

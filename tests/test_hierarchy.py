@@ -26,7 +26,7 @@ def test_ancestors_and_distances():
 
 
 def test_a_name_of_two_synsets_or_none_is_refused():
-    with pytest.raises(SpoofError, match="n04530566.*n04531098"):
+    with pytest.raises(SpoofError, match=r"n04530566.*n04531098"):
         hierarchy.classes("vessel")
     with pytest.raises(SpoofError, match="did you mean canine"):
         hierarchy.classes("canin")
@@ -42,7 +42,14 @@ def test_spellings_of_the_same_classes_are_told_from_other_classes():
         assert first_difference(ours, spelled) is None
     assert first_difference(["grey whale", "T-shirt"], ["gray_whale", "t shirt"]) is None
     assert "class 0" in first_difference(["tiger", "tiger cat"], ["tiger cat", "tiger"])
-    assert "class 1" in first_difference(["dog", "cat"], ["dog", "car"])
+    for first, second in (
+        ("cat", "car"),
+        ("normal", "abnormal"),
+        ("dog", "hot dog"),
+        ("with", "without"),
+        ("type A", "type C"),
+    ):
+        assert "class 1" in first_difference(["fish", first], ["fish", second])
     assert "class 0" in first_difference(ours, sorted(ours))
     assert "1,001" in first_difference(ours, [*ours, "fooling"])
     assert [imagenet_offset(names) for names in (ours, ["background", *ours], [*ours, "fooling"], sorted(ours))] == [

@@ -115,8 +115,9 @@ def test_independent_cases_get_wilsons_interval():
         assert (share.low, share.high) == pytest.approx(interval, abs=1e-4)
 
 
-def test_the_interval_covers_the_truth_where_a_photographs_cases_go_alike():
-    random, groups = np.random.default_rng(0), np.arange(60).repeat(12)
-    draws = (random.random(720) < random.beta(0.7, 0.3, 60)[groups] for _ in range(500))
+@pytest.mark.parametrize("photographs", [10, 60])
+def test_the_interval_covers_the_truth_where_a_photographs_cases_go_alike(photographs):
+    random, groups = np.random.default_rng(0), np.arange(photographs).repeat(12)
+    draws = (random.random(len(groups)) < random.beta(0.7, 0.3, photographs)[groups] for _ in range(2000))
     shares = [share_of(hits, groups) for hits in draws]
-    assert 0.92 <= np.mean([share.low <= 0.7 <= share.high for share in shares]) <= 0.98
+    assert 0.935 <= np.mean([share.low <= 0.7 <= share.high for share in shares]) <= 0.98

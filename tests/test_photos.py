@@ -137,6 +137,8 @@ def test_order_counts_only_if_the_model_has_no_names_and_every_class_is_there(tm
     )
     with pytest.raises(SpoofError, match="no class is named 'cat'"):
         read_all(tmp_path, ["0", "1", "2"])
+    with pytest.raises(SpoofError, match="no class is named 'cat'"):  # "dog" shows that the order is not the model's
+        read_all(datasets.ImageFolder(tmp_path), ["dog", "kitten"])
 
 
 @pytest.mark.parametrize("as_dataset", [False, True])

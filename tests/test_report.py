@@ -103,7 +103,7 @@ def test_a_thousand_classes_come_a_page_at_a_time(browser, tmp_path):
     assert len(texts(browser, "#tiles figure")) == 60
     browser.find_element("id", "more").click()
     assert len(texts(browser, "#tiles figure")) == 120
-    assert "1,000 images of later seeds are left out" in texts(browser, "#gallery > .note")[0]
+    assert "1,000 images are left out" in texts(browser, "#gallery > .note")[0]
     browser.find_element("id", "search").send_keys("tinca")
     assert texts(browser, "#tiles b") == ["0 tench"]
 

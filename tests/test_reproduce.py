@@ -44,6 +44,8 @@ def test_mnist_runs_whole_and_then_only_what_is_missing(tmp_path, capsys):
     assert "17 of 18 runs are finished" in capsys.readouterr().out
     assert all(file.stat().st_mtime_ns == time for file, time in kept.items())
     assert [row["median confidence"] for row in rows_of(out / "mnist.csv")] == [r["median confidence"] for r in rows]
+    assert main(["report", str(out), "--out", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_text().count('"synonyms"') == 6 * 2 * 5  # none of those for retraining
     assert main([*command, "--mean", "0.1", "--std", "0.9", "--estimate", "--attacks", "spoof"]) == 0
     assert "0 of 6 runs are finished" in capsys.readouterr().out
 

@@ -69,12 +69,12 @@ def test_with_some_classes_missing_the_others_scores_are_untouched(lenet, runs):
     torch.testing.assert_close(model(images / 255)[:, :10], lenet(images / 255))
 
 
-def test_old_rows_are_kept_if_training_them_would_cost_accuracy():
+def test_training_does_not_trade_accuracy_for_noise():
     """Few images for the width: the old rows would learn noise."""
     centres, labels = 0.12 * torch.randn(3, 600), torch.arange(3).repeat(800)
     natural, fooling = centres[labels] + torch.randn(2400, 600), torch.randn(100, 600) + 1
     start = Layer(torch.cat([centres, torch.zeros(1, 600)]), torch.zeros(4))
-    layer, _ = train_layer(start, natural, labels, torch.arange(2400), fooling, epochs=3, seed=0, device="cpu")
+    layer, *_ = train_layer(start, natural, labels, torch.arange(2400), fooling, epochs=3, seed=0, device="cpu")
     fresh, rows = centres[labels] + torch.randn(2400, 600), torch.arange(2400)
     assert layer.accuracy(fresh, labels, rows) >= start.accuracy(fresh, labels, rows) - 0.01
 
@@ -110,6 +110,10 @@ def test_bad_requests_are_refused(lenet, runs):
     ):
         with pytest.raises(SpoofError, match=message):
             engine.retrain(model, fooling, natural)
+    with pytest.raises(SpoofError, match="validation images are the natural ones"):
+        engine.retrain(lenet, runs, digits(2), validation=digits(2))
+    with pytest.raises(SpoofError, match="cannot set steps"):
+        engine.retrain(lenet, "spoof", digits(2), attack_options={"steps": 3})
 
 
 def test_the_command_keeps_its_fooling_runs_and_its_model(tmp_path, capsys):

@@ -47,6 +47,8 @@ def test_a_model_that_branches_on_its_input_is_refused(tmp_path):
     "step",
     [
         ["aten.from_file.default", ["any file"], {}],
+        ["aten.manual_seed.default", [1], {}],
+        ["aten._reshape_alias.default", [{"value": 0}, [9], [9]], {}],
         ["operator.call", [{"value": 0}], {}],
         ["aten.add.overloads", [], {}],
         ["aten.relu.default", [{"tensor": "forward.__globals__"}], {}],

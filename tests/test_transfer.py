@@ -75,7 +75,7 @@ def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monk
         "attacks": ["pgd", "cw"],
         "cw": {"steps": 15, "searches": 1, "learning_rate": 0.5, "constant": 10},
     }
-    watch, batches = photo_study.watch, []
+    watch, batches, interrupt_at = photo_study.watch, [], None
 
     def counted(*arguments):
         batches.append(None)
@@ -84,7 +84,7 @@ def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monk
         return watch(*arguments)
 
     monkeypatch.setattr(photo_study, "watch", counted)
-    interrupt_at, whole = None, engine.transfer(digits(1), models, **options)
+    whole = engine.transfer(digits(1), models, **options)
     needed = len(batches)
     interrupt_at = needed + 8
     with pytest.raises(KeyboardInterrupt):
@@ -95,8 +95,24 @@ def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monk
     assert 1 in whole.records["events"][:, 1]
     with pytest.raises(SpoofError, match="pgd's steps was 12, now 13"):
         engine.transfer(digits(1), models, **options | {"pgd": {"epsilon": 0.3, "steps": 13}}, checkpoint=tmp_path)
-    with pytest.raises(SpoofError, match="not as it was"):
+    with pytest.raises(SpoofError, match="from other photographs"):
         engine.transfer(digits(1, first=5), models, **options, checkpoint=tmp_path)
+    mended = digits(1)[0].clone(), digits(1)[1]
+    mended[0][4] = digits(1, first=9)[0][4]
+    interrupt_at, before = None, len(batches)
+    again = engine.transfer(mended, models, **options, checkpoint=tmp_path)
+    assert len(batches) - before == 6  # that one, for each attack and source
+    assert by_name(again) != by_name(whole)
+
+
+def test_a_dataset_with_a_random_transform_is_refused(models):
+    class Shaken(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image | torch.randint(2, SHAPE, dtype=torch.uint8), label
+
+    with pytest.raises(SpoofError, match="no random transform"):
+        engine.transfer(Shaken(*digits(1)), models, **SMALL)
 
 
 def test_work_is_kept_when_photographs_come_and_go_or_the_limit_rises(models, tmp_path):

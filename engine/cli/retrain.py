@@ -37,25 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(given: argparse.Namespace) -> None:
     from ..models.classifier import Classifier
-    from ..models.head import Head
-    from ..models.modes import isolated
     from ..models.saved import check_model_folder
-    from ..studies.retrain import retrain
+    from ..results.files import FOR_RETRAINING
+    from ..studies.retrain import check_retrainable, retrain
 
     folder = check_model_folder(given.out or default_folder(given.model, "retrained"), given.overwrite)
     attack = None if given.fooling else given.attack or "spoof"
     if given.fooling and given.precision != "auto":
         raise SpoofError("--precision is for making fooling images: features are always in fp32")
     classifier = Classifier(**classifier_options(given))
-    with isolated():
-        Head(classifier)
-    classifier.graph()  # what could not be saved is refused before any work
+    check_retrainable(classifier)
     options = attack_options(given, attack, classifier.input_shape[0]) | (
         {"precision": given.precision} if attack else {}
     )
     flags = ("validation", "held_out", "epochs", "seed", "fooling_images", "device", "batch_size", "progress")
     retrained = retrain(
-        classifier, attack or given.fooling, given.natural, attack_options=options, checkpoint=folder / "fooling",
+        classifier, attack or given.fooling, given.natural, attack_options=options, checkpoint=folder / FOR_RETRAINING,
         **{flag: getattr(given, flag) for flag in flags},
     )  # fmt: skip
     retrained.save(folder, given.overwrite)

@@ -40,7 +40,9 @@ def prepared(graph: Graph, dtype: torch.dtype) -> Graph:
         for part in arguments[1:3] if operation in (CONVOLUTION, LINEAR) else ():
             if part and uses[part.get("tensor")] == 1:
                 tensors[part["tensor"]] = _laid_out(tensors[part["tensor"]].to(dtype))
-    return graph._replace(tensors=tensors)
+    # A channels-last map cannot always be viewed as the model's code expects.
+    steps = [["aten.reshape.default" if name == "aten.view.default" else name, *rest] for name, *rest in graph.steps]
+    return graph._replace(steps=steps, tensors=tensors)
 
 
 def _laid_out(weight: Tensor) -> Tensor:

@@ -109,7 +109,15 @@ class Gradient:
     def _start(self, route: Route, graph: Graph) -> None:
         forward: Forward = _Tuned(graph, DTYPES[route.precision])
         self._use(route, compiled(forward, freezing=False) if route.backend == "compile" else forward)
-        cosine = float(F.cosine_similarity(self._probe().double(), self._truth.double(), dim=0, eps=1e-60))
+        gradient = None
+        while gradient is None:
+            try:
+                gradient = self._probe()
+            except torch.OutOfMemoryError:  # a compiled probe takes a whole batch
+                if self.batch_size // 2 < len(self._sample):
+                    raise
+                self.shrink()
+        cosine = float(F.cosine_similarity(gradient.double(), self._truth.double(), dim=0, eps=1e-60))
         if not cosine >= _LEAST_COSINE[route.precision]:
             raise SpoofError(f"they have a cosine of only {cosine:.3f} with the plain model's")
 

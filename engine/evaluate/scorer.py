@@ -18,12 +18,16 @@ class Scorer:
         self.job = Job(classifier, device, max(expected, 1), 1, batch_size, speculation=1, whole_images=True)
         self.job.rows = min(self.job.rows, self.job.batch_size or self.job.dense_batch(torch.float32))
         self.job.steps = ceil_div(expected, self.job.rows)
-        self._runtime = choose(self.job, "auto", "fp32").evaluator.runtime
+        choice = choose(self.job, "auto", "fp32")
+        self._runtime, self._pads = choice.evaluator.runtime, choice.route.backend == "compile"
 
     def __call__(self, images: Tensor) -> Tensor:
         """For images in [0, 1]. The logits are on the job's device."""
         batch, scores = self._runtime.batch, []
         for part in images.split(len(batch)):
+            if self._pads and 2 * len(part) < len(batch):  # a compiled model would run its whole batch
+                scores.append(self.job.plain_logits(part).float())
+                continue
             normalised = self.job.classifier.normalise(part.to(self.job.device))
             batch[: len(part)] = cast_values(normalised, batch.dtype)
             scores.append(self._runtime(len(part)).to(self.job.device, torch.float32, copy=True))

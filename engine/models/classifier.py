@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import SpoofError, cause_of
 from ..kernels.pixel import whole_number
 from .graph import Graph, GraphModel, trace
-from .labels import Labels, Targets, default_labels, read_labels, resolve_targets
+from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
 from .modes import CPU, arithmetic, converted, evaluating, isolated, resolve_device, tensors_of
 from .network import Network
@@ -237,7 +237,7 @@ def summarise_model(model: dict[str, Any]) -> str:
     weights = f"weights {model['weights_sha256'][:12]}" if model["weights_sha256"] else "weights not visible"
     scaling = f"mean ({numbers(model['mean'])}), std ({numbers(model['std'])})" if model["mean"] else "not normalised"
     shape = "×".join(map(str, model["input_shape"]))
-    return f"{model['name']} ({weights}): {model['classes']:,} classes, input {shape}, {scaling}"
+    return f"{printable(model['name'])} ({weights}): {model['classes']:,} classes, input {shape}, {scaling}"
 
 
 def summarise_retraining(record: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ from .modes import hushed
 from .network import Network, export
 
 _ARITHMETIC = ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos")  # on sizes
-_OUTSIDE_WORLD = ("from_file", "save", "_print", "print", "warn")  # the ATen operations that do more than compute
+# Of ATen's tensor operations, those that reach files or raw storage are refused, and so are most private ones.
+_REFUSED = re.compile(
+    r"from_file|set_|resize|.*sparse|_(?!to_copy|unsafe_view|(log_)?softmax$|native_batch_norm|upsample|adaptive_avg)"
+)
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 LINEAR, CONVOLUTION = "aten.linear.default", "aten.conv2d.default"
 
@@ -93,9 +97,12 @@ def _operation(name: str) -> Callable[..., Any]:
     found: Any = None
     if space == "operator" and function in _ARITHMETIC:
         found = getattr(operator, function)
-    elif space == "aten" and len(overload) == 1 and function not in _OUTSIDE_WORLD:
+    elif space == "aten" and len(overload) == 1 and not _REFUSED.match(function):
         found = getattr(getattr(torch.ops.aten, function, None), overload[0], None)
-        found = found if isinstance(found, torch._ops.OpOverload) else None
+        # TorchScript's own, such as save and manual_seed, have no kernel.
+        found = (
+            found if isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found.name()) else None
+        )
     if found is None:
         raise SpoofError(f"{name} is not a tensor operation that a saved model may hold")
     return found  # type: ignore[no-any-return]

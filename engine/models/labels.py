@@ -66,6 +66,11 @@ def short_name(label: str) -> str:
     return label.split(",")[0]
 
 
+def printable(text: str) -> str:
+    """Names come from model files, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 def as_list(targets: Any) -> list[Any]:
     listed = targets.tolist() if hasattr(targets, "tolist") else targets
     if isinstance(listed, str) or not isinstance(listed, Iterable):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .labels import imagenet_labels, imagenet_synsets, short_name
 
-_CLOSE = 0.8  # "grey whale" and "gray whale" are 0.9 alike; "cat" and "car", 0.67
+_MOSTLY = 0.9  # if this share of the names is the same, the rest may differ by a word, as "crane" and "crane bird"
 
 
 def is_unnamed(labels: Sequence[str]) -> bool:
@@ -22,9 +22,10 @@ def first_difference(first: Sequence[str], second: Sequence[str]) -> str | None:
     ours, theirs = [_spellings(label) for label in first], [_spellings(label) for label in second]
     unmatched = [index for index in range(len(ours)) if not ours[index] & theirs[index]]
     elsewhere = set().union(*(theirs[index] for index in unmatched))
+    alike = _overlap if len(unmatched) <= (1 - _MOSTLY) * len(ours) else _respelt
     for index in unmatched:
         moved = ours[index] & elsewhere  # "tiger" and "tiger cat" are alike, but may have changed places
-        if moved or not any(_alike(a, b) for a in ours[index] for b in theirs[index]):
+        if moved or not any(alike(a, b) for a in ours[index] for b in theirs[index]):
             return (
                 f"class {index} is {short_name(first[index])!r} in one and {short_name(second[index])!r} in the other"
             )
@@ -42,12 +43,24 @@ def imagenet_offset(labels: Sequence[str]) -> int | None:
 def _spellings(label: str) -> set[str]:
     if (synset := label[:9]) in (synsets := imagenet_synsets()):
         label = imagenet_labels()[synsets[synset]]
-    return {" ".join(re.findall(r"[^\W_]+", name.casefold())) or name for name in label.split(",") if name.strip()}
+    return {
+        " ".join(re.findall(r"[^\W_]+", name.casefold())) or name
+        for name in label.split(",")
+        if name.strip() or not label
+    }
 
 
-def _alike(first: str, second: str) -> bool:
-    numbers = [re.findall(r"\d+", name) for name in (first, second)]
-    if all(numbers) and numbers[0] != numbers[1]:
-        return False
-    shorter, longer = sorted((set(first.split()), set(second.split())), key=len)
-    return shorter <= longer or difflib.SequenceMatcher(None, first, second).ratio() >= _CLOSE
+def _respelt(first: str, second: str) -> bool:
+    """As "grey whale" and "gray whales", or "tshirt" and "t shirt"; not "normal" and "abnormal"."""
+
+    def close(a: str, b: str) -> bool:
+        similar = a[0] == b[0] and abs(len(a) - len(b)) <= 1 and difflib.SequenceMatcher(None, a, b).ratio() >= 0.75
+        return a == b or (a.isalpha() and b.isalpha() and similar)
+
+    ours, theirs = first.split(), second.split()
+    return "".join(ours) == "".join(theirs) or (len(ours) == len(theirs) and all(map(close, ours, theirs)))
+
+
+def _overlap(first: str, second: str) -> bool:
+    shorter, longer = sorted((set(re.findall(r"[^\W\d]+|\d+", name)) for name in (first, second)), key=len)
+    return shorter <= longer or _respelt(first, second)

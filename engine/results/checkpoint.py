@@ -31,7 +31,7 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False) -> None:
         if every is not None and not every >= 0:
             raise SpoofError(f"the checkpoint interval must be 0 seconds or more, not {every}")
-        self.folder, self._every, self._replace = Path(folder).expanduser(), every, replace
+        self.folder, self._every, self.replace = Path(folder).expanduser(), every, replace
         self.path = self.folder / CHECKPOINT_FILE
         self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
         self._due = math.inf
@@ -67,10 +67,10 @@ class Checkpoint:
             if saved:
                 self._check(saved.notes, settings, budget)
         except SpoofError:
-            if self._replace:
+            if self.replace:
                 return None
             raise
-        return None if saved and self._replace and self._is_spent(saved.notes, budget) else saved
+        return None if saved and self.replace and self._is_spent(saved.notes, budget) else saved
 
     def save(self, saved: Saved) -> None:
         began = time.monotonic()

@@ -27,6 +27,7 @@ TRANSFER_FILE = "transfer.safetensors"
 TRANSFER_SHEETS = tuple(
     f"{name}.csv" for name in ("photographs", "transfers", "matrix", "ranks", "collections", "branches", "fooling")
 )
+FOR_RETRAINING = "for-retraining"  # runs in a folder of this name are found only from inside it
 LAST_FILE = "config.json"  # written last, so it shows that a save was whole
 _VIEWS = (LAST_FILE, "results.csv", "gallery.png", "gallery-[0-9]*.png", "images/[0-9]*_class[0-9]*.png")
 
@@ -83,7 +84,8 @@ def find_saved(place: str | os.PathLike[str], name: str) -> list[Path]:
     path = Path(place).expanduser()
     if not path.exists():
         raise SpoofError(f"{path} does not exist")
-    found = [path] * (path.name == name) if path.is_file() else path.rglob(name)
+    found = [path] * (path.name == name) if path.is_file() else list(path.rglob(name))
+    found = [file for file in found if FOR_RETRAINING not in file.relative_to(path).parts]
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
 
 

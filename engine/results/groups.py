@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from ..presets import TITLES
+from ..store import digest_of
 from .files import RESULT_FILE, find_saved
 from .result import Result
 from .table import Percent, Row, Seconds, Table
@@ -120,6 +121,8 @@ class Group:
         precisions = sorted({str(run.config["precision"]) for run in self.runs})
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
         marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
+        climbs = [{(run.config["seed"], target) for target in run.targets.tolist()} for run in self.runs]
+        marks += ["a seed is repeated"] * (len(set().union(*climbs)) < sum(map(len, climbs)))
         return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
 
 
@@ -133,7 +136,8 @@ class Pool:
         """Returns the number of its group."""
         config = result.config
         cells = len(result) if "population" in config else None  # which sets each class's share of the queries
-        key = json.dumps([config["model"], cells, *map(config.get, _SETTINGS)], sort_keys=True)
+        start = digest_of({"": result.extras["start"]}) if config.get("init") == "given" else None
+        key = json.dumps([config["model"], cells, start, *map(config.get, _SETTINGS)], sort_keys=True)
         self._groups.setdefault(key, Group(result.labels)).runs.append(Figures.of(result))
         return list(self._groups).index(key)
 

@@ -18,14 +18,16 @@ Array = NDArray[Any]
 
 EVENT_COLUMNS = ("photograph", "attack", "source", "victim", "step", "landed", "rank")
 NEVER = -1  # in `fooled_at`
-CLOSE_SIZE = 10  # a class's close collection is the smallest one above it that has at least this many
+_CLOSE_SIZES = (10, 200)
 _LEAST_SIZE = 5  # of the collections in the CSV file
 _BRANCHES = ("organism", "artifact")
 _SHOWN = (
     "organism", "animal", "vertebrate", "mammal", "canine", "feline", "primate", "bird", "reptile", "fish",
     "arthropod", "artifact", "instrumentality", "device", "container", "vehicle", "equipment", "clothing", "structure",
 )  # fmt: skip
-_CLOSE_NOTE = f"A class's close collection is the smallest one above it with at least {CLOSE_SIZE} classes."
+_CLOSE_NOTE = (
+    "A class's close collection is the smallest one above it that has {} to {} classes, or else the largest with fewer."
+).format(*_CLOSE_SIZES)
 
 
 @dataclasses.dataclass
@@ -50,8 +52,9 @@ class _Counts:
         """[a, b] tells whether class b is in class a's close collection."""
         close = np.eye(len(self.labels), dtype=bool)
         for index in range(1000):
-            above = next(found for found in hierarchy.collections(index) if len(found.classes) >= CLOSE_SIZE)
-            close[index + (self.offset or 0)] = self.members(above)
+            above = [found for found in hierarchy.collections(index) if len(found.classes) <= _CLOSE_SIZES[1]]
+            for found in [found for found in above if len(found.classes) >= _CLOSE_SIZES[0]][:1] or above[-1:]:
+                close[index + (self.offset or 0)] = self.members(found)
         return close
 
     def name_of(self, index: int) -> str:
@@ -64,7 +67,7 @@ class PhotoCounts(_Counts):
     def heading(self) -> list[str]:
         kept, test = self.records["kept"], "classifies rightly" if self.config["labelled"] else "agrees on"
         settings = [
-            f"{name.upper()}: {', '.join(f'{key} {value:.4g}' for key, value in options.items())}."
+            f"{name.upper()}: {', '.join(_setting(key, value) for key, value in options.items())}."
             for name, options in self.config["attacks"].items()
         ]
         count = f"{int(kept.sum()):,} of {len(kept):,} photographs are kept: those that every model {test}."
@@ -238,6 +241,12 @@ class FoolingCounts(_Counts):
                     "fools its own model": fooled, "shown to": model, "landed": landed,
                     "landed name": self.name_of(landed), "target's rank": rank,
                 }  # fmt: skip
+
+
+def _setting(name: str, value: Any) -> str:
+    if name in ("epsilon", "step_size"):
+        return f"{name} {255 * value:.4g}/255"
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
 
 
 def _where(columns: dict[str, Array], chosen: Array) -> dict[str, Array]:

@@ -9,7 +9,7 @@ import jinja2
 from PIL import Image
 from torch import Tensor
 
-from .pictures import to_picture
+from .pictures import FOOLED, NOT_FOOLED, to_picture
 
 _MOST_BYTES = 24_000  # of an image in a long gallery: sparse ones take a few thousand, and noise 150,000
 _PREVIEW_SIDE = 96
@@ -43,4 +43,6 @@ def _encoded(picture: Image.Image, kind: str, **options: Any) -> bytes:
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader(__package__ or "")
     options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
-    return jinja2.Environment(loader=loader, autoescape=True, **options)
+    templates = jinja2.Environment(loader=loader, autoescape=True, **options)
+    templates.globals["colours"] = FOOLED, NOT_FOOLED
+    return templates

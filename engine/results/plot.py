@@ -14,12 +14,11 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from ..kernels.pixel import whole_number
-from ..models.labels import resolve_targets
+from ..models.labels import printable, resolve_targets
 from .groups import Group, Pool, Runs
 from .pictures import FOOLED, NOT_FOOLED, to_picture
 from .result import Result
 from .summary import class_title, tiles_of
-from .table import printable
 
 _NAMED_CLASSES = 30  # the most that a heat map has room to name
 _DASHES = ("-", "--", "-.", ":")  # so that lines can be told apart in grey print
@@ -95,7 +94,9 @@ def draw_heat_map(group: Group, ax: Axes) -> Figure:
         torch.searchsorted(queries, torch.linspace(0, end, 250, dtype=queries.dtype, device="cpu"), right=True) - 1
     )
     extent = (0, end, len(classes) - 0.5, -0.5)
-    shown = ax.imshow(confidence[:, columns], vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none")
+    shown = ax.imshow(
+        confidence[:, columns.clamp(min=0)], vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+    )
     if len(classes) <= _NAMED_CLASSES:
         ax.set_yticks(range(len(classes)), [_inert(class_title(group.labels, c)) for c in classes], fontsize="x-small")
     else:
@@ -120,6 +121,7 @@ def moments_of(result: Result, target: int | str | None, steps: Sequence[int] | 
         if index not in result.targets:
             raise SpoofError(f"class {index} is not among this run's targets")
         row = result.targets.tolist().index(index)
+    result.images_at(0, [row])  # refuses a run that cannot be replayed
     known, last = result.history.steps, int(result.queries[row])
     wanted = [round(last * share) for share in (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else steps
     places = {int((known <= whole_number("a step", step, 0, int(known[-1]))).sum()) - 1 for step in wanted}

@@ -29,12 +29,19 @@ def share_of(hits: NDArray[np.bool_], groups: NDArray[Any]) -> Share:
     if not total:
         return Share(0, 0, 0.0, 1.0)
     p, sizes = found / total, np.bincount(groups)
-    count = np.count_nonzero(sizes)
+    count = int(np.count_nonzero(sizes))
     if 0 < found < total and count > 1:
-        variance = ((np.bincount(groups, hits) - p * sizes) ** 2).sum() / total**2
-        worth = min(total, p * (1 - p) / variance) if variance > 0 else total
+        variance = ((np.bincount(groups, hits) - p * sizes) ** 2).sum() / total**2 * count / (count - 1)
+        independent = p * (1 - p) / (total - 1)
+        # Few groups show their spread poorly (Korn and Graubard).
+        worth = total * independent / max(variance, independent) * (_student(total - 1) / _student(count - 1)) ** 2
     else:  # no spread can be seen, so assume the worst: that a group's cases all go alike
         worth = total**2 / (sizes**2).sum()
     spread = _Z**2 / worth
     middle, half = (p + spread / 2) / (1 + spread), math.sqrt(spread * (p * (1 - p) + spread / 4)) / (1 + spread)
     return Share(found, total, max(0.0, float(middle - half)), min(1.0, float(middle + half)))
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t, as a series in 1 / freedom."""
+    return _Z + 2.37227 / freedom + 2.82250 / freedom**2 + 2.55585 / freedom**3 + 1.58953 / freedom**4

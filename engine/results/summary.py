@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
-from ..models.labels import short_name
-from .table import printable
+from ..models.labels import printable, short_name
 
 if TYPE_CHECKING:
     from .result import Result

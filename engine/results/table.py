@@ -10,6 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..models.labels import printable
 from .share import Share
 
 Row = dict[str, Any]
@@ -62,11 +63,6 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, int | float):
         return f"{cell:,.0f}" if cell == round(cell) else f"{cell:,.1f}"
     return printable(str(cell))
-
-
-def printable(text: str) -> str:
-    """Names come from model files, and must not steer a terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def write_csv(path: Path, rows: Iterable[Row]) -> None:

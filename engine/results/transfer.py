@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from ..models.classifier import summarise_model
+from ..models.labels import printable
 from ..store import FORMAT_VERSION, read_store, write_store
 from .files import LAST_FILE, TRANSFER_FILE, TRANSFER_SHEETS, check_folder, writing_to
 from .landings import FoolingCounts, PhotoCounts
-from .table import Table, printable, write_csv
+from .table import Table, write_csv
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -34,7 +35,7 @@ class Transfer:
     def heading(self) -> list[str]:
         models = [summarise_model(model) for model in self.config["models"]]
         resized = [f"Images are resized for {name}, which takes another size." for name in self.config["resized"]]
-        return [printable(line) for line in (*models, *resized, *self._counts().heading())]
+        return [*models, *map(printable, resized), *self._counts().heading()]
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the records, and each table as CSV."""

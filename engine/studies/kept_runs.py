@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..attacks.cppn import cppn_fool
 from ..attacks.direct import direct_fool
 from ..attacks.spoof import spoof
 from ..attacks.workers import Workers
+from ..errors import SpoofError
 from ..models.classifier import Classifier
 from ..results.checkpoint import CHECKPOINT_FILE, Checkpoint
 from ..results.files import LAST_FILE, RESULT_FILE
@@ -40,16 +41,20 @@ def folder_name(title: str, *decided_by: Any) -> str:
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):
             return value.tolist()
-        return list(value) if isinstance(value, range) else getattr(value, "__qualname__", repr(value))
+        if not isinstance(value, Iterable):
+            raise SpoofError(
+                f"runs with a {type(value).__name__} among their options cannot be kept: pass their results"
+            )
+        return list(value)
 
     digest = hashlib.sha256(json.dumps(decided_by, sort_keys=True, default=plain).encode())
     return f"{file_name(title).lower()}-{digest.hexdigest()[:8]}"
 
 
 def model_folder(classifier: Classifier) -> str:
-    model = classifier.describe()
-    unseen = [f"{score:.2g}" for score in classifier.sample_scores] * (model["weights_sha256"] is None)
-    return folder_name(Path(classifier.name).name, model, classifier.labels, unseen)
+    size = max(map(abs, classifier.sample_scores)) or 1  # these stand for its code, coarsely: machines round apart
+    sample = [f"{size:.2g}", *(round(50 * score / size) for score in classifier.sample_scores)]
+    return folder_name(Path(classifier.name).name, classifier.describe(), classifier.labels, sample)
 
 
 def attack_folder(title: str, attack: str, options: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 _STEPS_AN_EPOCH, _MOST_BATCH = 200, 1024
 _RATE = 0.3  # divided by the square root of the width, since Adam moves every weight by about its rate
 _OLD_ROWS_SHARES = (0.3, 0.01)  # of that rate, tried in turn
-_DECAY = 1e-3  # towards the weights as they were
+_PRIOR = 50  # the pull towards the weights as they were, in images
 _WHOLE_LAYER_FROM = 100  # natural images of every class: with fewer, the old rows would only be spoilt
 _ALLOWED_LOSS = 0.0025  # of accuracy, against a layer whose old rows are kept
 _FOOLING_WEIGHT = 5  # at least this many natural classes' worth
@@ -31,22 +31,23 @@ class Layer(NamedTuple):
 
 def train_layer(
     start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, **options: Any
-) -> tuple[Layer, bool]:
-    """On `natural[rows]`, and on `fooling` as the last class. Also tells whether the old rows changed.
+) -> tuple[Layer, bool, int]:
+    """On `natural[rows]`, and on `fooling` as the last class. With it, whether the old rows changed, and a count
+    of the natural images that were trained on.
 
-    They do unless the natural images are few, or a twentieth of those, set aside, shows that it costs accuracy.
+    The rows change unless the natural images are few, or a twentieth of those, set aside, shows that it costs accuracy.
     """
     natural_classes = len(start.bias) - 1
     if labels[rows].bincount(minlength=natural_classes).min() < _WHOLE_LAYER_FROM:
-        return _descend(start, natural, labels, rows, fooling, 0, **options), False
+        return _descend(start, natural, labels, rows, fooling, 0, **options), False, len(rows)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(options["seed"]), device="cpu")
     aside, rows = rows[order].tensor_split([len(rows) // 20])
     safe = _descend(start, natural, labels, rows, fooling, 0, **options)
     for share in _OLD_ROWS_SHARES:
         whole = _descend(start, natural, labels, rows, fooling, share, **options)
         if whole.accuracy(natural, labels, aside) >= safe.accuracy(natural, labels, aside) - _ALLOWED_LOSS:
-            return whole, True
-    return safe, False
+            return whole, True, len(rows)
+    return safe, False, len(rows)
 
 
 def _principal_axes(sample: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,7 @@ def _descend(
     start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, old_share: float, *, epochs: int,
     seed: int, device: torch.device,
 ) -> Layer:  # fmt: skip
-    classes, width = start.weight.shape
+    (classes, width), count = start.weight.shape, len(rows) + len(fooling)
     generator = torch.Generator().manual_seed(seed)
     sample = torch.cat([natural[rows[:: len(rows) // 4096 + 1]], fooling[:: len(fooling) // 4096 + 1]]).to(device)
     centre, axes = _principal_axes(sample)
@@ -70,9 +71,8 @@ def _descend(
     old, new = (sample.new_zeros((count, width + 1)) for count in (classes - 1, 1))
     trained = [(new, _RATE), *[(old, _RATE * old_share)] * bool(old_share)]
     adam = torch.optim.Adam(
-        [{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_DECAY, fused=True
+        [{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_PRIOR / count, fused=True
     )
-    count = len(rows) + len(fooling)
     batches = max(min(_STEPS_AN_EPOCH, count), -(-count // _MOST_BATCH))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * batches)
     emphasis = max(1, _FOOLING_WEIGHT * len(rows) / max(len(labels[rows].unique()), _FOOLING_WEIGHT) / len(fooling))

@@ -3,8 +3,7 @@
 import collections
 import contextlib
 import logging
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ MAX_MODELS = 64
 class Panel:
     def __init__(self, models: Sequence[Model] | Model, shape: tuple[int, ...] | None = None) -> None:
         """The images' `shape` is by default the one that most of the models take."""
-        alone = isinstance(models, str | os.PathLike) or callable(models)
+        alone = isinstance(models, str) or not isinstance(models, Iterable) or callable(models)
         listed: list[Any] = list(PAPER_MODELS) if models == "paper" else [models] if alone else list(models)  # type: ignore[arg-type]
         if not 0 < len(listed) <= MAX_MODELS:
             raise SpoofError(f"a study takes 1 to {MAX_MODELS} models, not {len(listed)}")
@@ -78,7 +77,7 @@ def rank_of(classes: Tensor, logits: Tensor) -> Tensor:
 class _Resize(nn.Module):
     def __init__(self, network: Callable[[Tensor], Tensor], size: tuple[int, ...]) -> None:
         super().__init__()
-        self.network, self.size = network, size
+        self.network, self.size, self.training = network, size, False
 
     def forward(self, images: Tensor) -> Tensor:
         shrinks = self.size[0] < images.shape[2]

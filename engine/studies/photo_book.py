@@ -12,7 +12,7 @@ from ..results.landings import EVENT_COLUMNS
 from .photos import Batch, Photos
 
 PENDING = -2  # in `fooled_at`
-_SPOT_CHECKS = 16
+_READ_AT_ONCE = 64
 
 
 class PhotoBook:
@@ -26,7 +26,7 @@ class PhotoBook:
         self.photos, self._classes, count = photos, classes, photos.count
         draws = torch.tensor(np.fromiter((_hash(seed, photos.name(i)) for i in range(count)), np.int64, count))
         self._draws, self._order = draws.sort(stable=True)
-        self._keys = torch.tensor([_hash(photos.name(i), photos.stamp(i)) for i in self._order.tolist()], device="cpu")
+        self._keys = torch.tensor([_hash(photos.name(i)) for i in self._order.tolist()], device="cpu")
         self.judged, self.kept = torch.zeros((2, count), dtype=torch.bool, device="cpu")
         self.label, self.checksum = torch.zeros((2, count), dtype=torch.int64, device="cpu")
         self.fooled_at = torch.full((count, attacks, models), PENDING, dtype=torch.int32, device="cpu")
@@ -37,15 +37,19 @@ class PhotoBook:
 
     def read(self, rows: Tensor) -> tuple[Batch, Tensor]:
         """With their checksums. One that was judged must not have changed."""
-        batch = self.photos.read(self._order[rows].tolist())
-        pairs = zip(batch.images, batch.labels.tolist(), strict=True)
-        sums = torch.tensor([zlib.crc32(image.numpy().tobytes(), label + 1) for image, label in pairs], device="cpu")
+        batch, sums = self._read(rows)
         if len(changed := rows[self.judged[rows] & (sums != self.checksum[rows])]):
             raise SpoofError(
-                f"photograph {self.name(int(changed[0]))} is not as it was when first read: a Dataset must have no "
-                "random transform, and a checkpoint is for the same photographs"
+                f"photograph {self.name(int(changed[0]))} is not as it was when first read: "
+                "a Dataset must have no random transform"
             )
         return batch, sums
+
+    def _read(self, rows: Tensor) -> tuple[Batch, Tensor]:
+        batch = self.photos.read(self._order[rows].tolist())
+        pairs = zip(batch.images, batch.labels.tolist(), strict=True)
+        sums = [zlib.crc32(image.numpy().tobytes(), label + 1) for image, label in pairs]
+        return batch, torch.tensor(sums, device="cpu")
 
     def targets(self, rows: Tensor | slice) -> Tensor:
         """Drawn evenly from the natural classes other than the label."""
@@ -70,19 +74,22 @@ class PhotoBook:
         state = {name: getattr(self, name) for name in ("judged", "kept", "label", "checksum", "fooled_at")}
         return state | {"keys": self._keys, "events": torch.from_numpy(self._events[0])}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """Photographs may have been added, mended or removed since."""
+    def restore(self, state: dict[str, Tensor], may_drop_most: bool) -> None:
+        """Photographs may have been added, mended or removed since. Those that are as they were keep their work."""
         _, before, now = map(torch.from_numpy, np.intersect1d(state["keys"], self._keys, return_indices=True))
-        if state["judged"][before].sum() * 2 < state["judged"].sum():
-            raise SpoofError("the checkpoint is from other photographs: choose another folder, or remove it")
+        before, now = before[state["judged"][before]], now[state["judged"][before]]
+        sums = [self._read(rows)[1] for rows in now.split(_READ_AT_ONCE) if len(rows)]
+        same = torch.cat([now[:0], *sums]) == state["checksum"][before]
+        before, now = before[same], now[same]
+        attacked = (state["fooled_at"] != PENDING).flatten(1).any(1)
+        if 2 * attacked[before].sum() < attacked.sum() and not may_drop_most:
+            raise SpoofError("the checkpoint is from other photographs: choose another folder, or ask to overwrite it")
         for name in ("judged", "kept", "label", "checksum", "fooled_at"):
             getattr(self, name)[now] = state[name][before]
         moved = torch.full_like(state["keys"], -1).index_copy_(0, before, now)
         events = state["events"].clone()
         events[:, 0] = moved[events[:, 0]]
         self._events = [events[events[:, 0] >= 0].numpy()]
-        if len(judged := self.judged.nonzero()[:, 0]):
-            self.read(judged[:: max(len(judged) // _SPOT_CHECKS, 1)])
 
     def records(self, count: int) -> dict[str, Tensor]:
         """Of the first `count` rows."""

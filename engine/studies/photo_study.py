@@ -20,6 +20,7 @@ from ..attacks.signals import HeldSignals
 from ..errors import SpoofError
 from ..evaluate.gradient import Gradient
 from ..evaluate.job import Job
+from ..kernels.dispatch import ceil_div
 from ..results.checkpoint import Saved
 from ..results.pixels import unpack
 from ..results.transfer import Transfer
@@ -71,7 +72,7 @@ class PhotoStudy:
         state, earlier = run.workers.share(*(saved or ({}, {})))
         self._notes = earlier or {"id": uuid.uuid4().hex, "seconds": 0, "routes": {}}
         if state:
-            self._book.restore(state)
+            self._book.restore(state, run.workers.share({}, bool(run.checkpoint and run.checkpoint.replace))[1])
             logger.info("Resuming from the checkpoint.")
 
     def perform(self, scope: contextlib.ExitStack) -> Transfer:
@@ -97,7 +98,7 @@ class PhotoStudy:
         if self._held.caught:
             signal.raise_signal(self._held.caught)  # the work is on disk: let the signal do what it would have
         if not finished:
-            raise SystemExit(128 + (self._held.caught or 0))
+            raise SystemExit(128 + (self._held.caught or signal.SIGTERM))
         config = self._config | self._panel.config | {"sources": plan.sources, "id": self._notes["id"]}
         config |= {"routes": self._notes["routes"], "seconds": self._seconds(), "workers": run.workers.count}
         names = [book.name(row) for row in range(count)]
@@ -124,7 +125,7 @@ class PhotoStudy:
         def enter(news: dict[str, Tensor]) -> None:
             book.enter(news)
             said[:, news["rows"]] = news["said"].int()
-            self._tick(len(news["rows"]))
+            self._progress.update(len(news["rows"]))
 
         unjudged = (~book.judged).nonzero()[:, 0]
         batches = unjudged.split(_JUDGED_AT_ONCE[self._run.device.type]) if len(unjudged) else ()
@@ -181,7 +182,7 @@ class PhotoStudy:
                 name: torch.cat([part[name] for part in parts]) for name in ("rows", "fooled_at", "events")
             }
 
-        size = workers.share({}, gradient.batch_size)[1]
+        size = min(workers.share({}, gradient.batch_size)[1], ceil_div(len(pending), workers.count))
         self._share_out(pending.split(size), attack_share, book.enter)
 
     def _share_out(
@@ -193,9 +194,15 @@ class PhotoStudy:
         for first in range(0, len(batches), workers.count):
             if enough(batches[first]):
                 return
-            own = first + workers.rank
-            for news in filter(None, workers.exchange(work(batches[own]) if own < len(batches) else {})):
-                enter(news)
+            own, news = first + workers.rank, {}
+            with contextlib.suppress(_Signalled):
+                news = work(batches[own]) if own < len(batches) else {}
+            if self._held.caught:
+                self._save()  # before waiting for the other workers, who may be gone
+            for heard in filter(None, workers.exchange(news)):
+                enter(heard)
+            if workers.any(bool(self._held.caught)):
+                raise _Signalled
             if checkpoint and checkpoint.due:
                 self._save()
 

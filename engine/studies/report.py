@@ -14,18 +14,19 @@ from matplotlib.figure import Figure
 
 from ..errors import SpoofError
 from ..models.classifier import summarise_model
-from ..models.labels import short_name
+from ..models.labels import printable, short_name
 from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, writing_to
 from ..results.groups import Group, Pool, comparison, each_result
 from ..results.page import data_address, image_address, render
 from ..results.plot import draw_curves, draw_heat_map, moments_of
 from ..results.result import Result
 from ..results.summary import records
-from ..results.table import Table, printable
+from ..results.table import Table
 from ..results.transfer import Transfer
 from ..store import check_writable
 
 _GALLERY_A_GROUP = 1_000  # images: runs are added whole until a group has this many
+_GALLERY_BYTES = 60_000_000
 _ALWAYS_EXACT = 50  # a group's first images, if they come in runs no longer than this
 _MARK = b'<meta name="generator" content="spoof-engine">'
 
@@ -51,7 +52,7 @@ def report(
             continue
         shown[number] += len(result)
         images += _gallery_entries(result, number, may_shrink=shown[number] > _ALWAYS_EXACT)
-    groups = pool.groups()
+    groups, fitting = pool.groups(), _thinned(images)
     by_model = collections.defaultdict(list)
     for group in groups:
         by_model[group.model].append((group.attack, group))
@@ -60,7 +61,7 @@ def report(
         curves=[(model, _chart(draw_curves, lines, model)) for model, lines in by_model.items()],
         heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
         climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
-        images=images, left_out=left_out, studies=studies,
+        images=fitting, left_out=left_out + len(images) - len(fitting), studies=studies,
     )  # fmt: skip
     with writing_to(path.parent):
         path.write_text(page.lstrip(), encoding="utf-8", errors="backslashreplace")
@@ -110,6 +111,13 @@ def _gallery_entries(result: Result, group: int, may_shrink: bool) -> Iterator[d
             "first": row["first_success"] if row["first_success"] >= 0 else None,
             "address": image_address(image, may_shrink),
         }
+
+
+def _thinned(images: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """If they would make the page too large, those of every n-th class, so that groups can still be compared."""
+    stride = math.ceil(sum(len(image["address"]) for image in images) / _GALLERY_BYTES) or 1
+    classes = set(sorted({image["target"] for image in images})[::stride])
+    return [image for image in images if image["target"] in classes]
 
 
 def _settings(groups: list[Group]) -> list[str]:

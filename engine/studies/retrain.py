@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import hashlib
+import inspect
+import itertools
 import logging
 import numbers
 import os
@@ -24,7 +26,6 @@ from ..models.classifier import Classifier, Model, as_classifier
 from ..models.head import Head
 from ..models.modes import arithmetic, isolated, resolve_device
 from ..presets import TITLES
-from ..results.files import RESULT_FILE, find_saved
 from ..results.groups import Runs, each_result
 from ..results.pixels import unpack
 from ..results.result import Result
@@ -37,6 +38,7 @@ logger = logging.getLogger("engine")
 
 FIRST_FOOLING_SEED = 1_000  # clear of the seeds that test the retrained model
 FOOLING_LABEL = "fooling"
+WHOLE_LAYER = "the last layer"
 _READ_AT_ONCE = 256
 
 
@@ -64,12 +66,24 @@ def retrain(
     elif fooling_images is not None or attack_options:
         raise SpoofError(f"the attack's options are for making fooling images: name one of {', '.join(ATTACKS)}")
     else:
-        fooling = [fooling] if isinstance(fooling, str | os.PathLike) else fooling
-        for entry in fooling if isinstance(fooling, list | tuple) else ():  # a slip must not wait for the features
-            if isinstance(entry, str | os.PathLike) and not find_saved(entry, RESULT_FILE):
-                raise SpoofError(f"there is no saved result in or under {entry}")
         results = each_result(fooling)
+        results = itertools.chain(
+            [_fitting(next(results), classifier)], results
+        )  # a slip must not wait for the features
     return Retrainer(classifier, natural, validation, seed, **placing).fit(results, *settings)  # type: ignore[arg-type]
+
+
+def check_retrainable(classifier: Classifier) -> None:
+    """Refuse, before any work, a model that could not be retrained and then saved."""
+    with isolated():
+        Head(classifier)
+    classifier.graph()
+
+
+def _fitting(result: Result, classifier: Classifier) -> Result:
+    if (shape := tuple(result.images.shape[1:])) != classifier.input_shape:
+        raise SpoofError(f"the fooling images are shaped {shape}, and {classifier.name} takes {classifier.input_shape}")
+    return result
 
 
 def _generate(
@@ -79,12 +93,16 @@ def _generate(
     options: dict[str, Any],
     folder: str | os.PathLike[str] | None,
 ) -> Iterator[Result]:
-    if taken := options.keys() & {"seed", "checkpoint", "distributed"}:
-        raise SpoofError(f"attack_options cannot set {min(taken)}")
+    unknown = options.keys() - inspect.signature(ATTACKS[attack]).parameters.keys() if attack == "spoof" else set()
+    if refused := unknown | options.keys() & {"seed", "checkpoint", "distributed"}:
+        raise SpoofError(f"attack_options cannot set {min(refused)}")
     per_seed = len(classifier.targets(options.get("targets")))
     count = max(400, 12 * per_seed) if count is None else whole_number("fooling_images", count, 2, 1_000_000)
     seeds = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, per_seed))
     parent = folder and Path(folder, model_folder(classifier), attack_folder(attack, attack, options))
+
+    with quiet_runs():  # it stops at once: a slip in the options must not wait for the features
+        run_whole(attack, classifier, **options | {"callback": lambda _: True, "callback_every": 0, "progress": False})
 
     def run(seed: int) -> Result:
         logger.info("Making fooling images: run %d of %d.", seed - seeds[0] + 1, len(seeds))
@@ -138,15 +156,15 @@ class Retrainer:
                 *(part if classifier.retraining else torch.cat([part, part.mean(0)[None]]) for part in self._before)
             )
             options = {"epochs": epochs, "seed": self._seed, "device": self._device}
-            after, whole = train_layer(start, self._natural, self._labels, self._rows, fooling, **options)
+            after, whole, used = train_layer(start, self._natural, self._labels, self._rows, fooling, **options)
             caught = after.predict(unseen) == classes
             facts = classifier.facts()
             facts.name = f"{classifier.name}, retrained on {' and '.join(TITLES[attack] for attack in attacks)}"
             facts.labels = [*classifier.natural_labels, FOOLING_LABEL]
             facts.retraining = {
                 "from": classifier.describe(), "attacks": attacks, "epochs": epochs, "seed": self._seed,
-                "trained": "the last layer" if whole else "the fooling class's row",
-                "natural_images": len(self._rows), "validation_images": len(self._held),
+                "trained": WHOLE_LAYER if whole else "the fooling class's row",
+                "natural_images": used, "validation_images": len(self._held),
                 "fooling_images": len(fooling), "held_out_images": len(unseen),
                 "accuracy_before": self._accuracy(self._before), "accuracy_after": self._accuracy(after),
                 "recall": float(caught.double().mean()),
@@ -185,11 +203,7 @@ class Retrainer:
         runs = collections.defaultdict(list)
         seen: set[bytes] = set()
         for result in results:
-            if result.images.shape[1:] != self._classifier.input_shape:
-                raise SpoofError(
-                    f"the fooling images are shaped {tuple(result.images.shape[1:])}, "
-                    f"and {self._classifier.name} takes {self._classifier.input_shape}"
-                )
+            _fitting(result, self._classifier)
             keys = {hashlib.sha256(image.numpy().tobytes()).digest(): row for row, image in enumerate(result.images)}
             fresh = [row for key, row in keys.items() if key not in seen]  # one image can hold several cells
             seen.update(keys)
@@ -219,9 +233,14 @@ def open_natural(
     classifier: Classifier, natural: PhotoSource, validation: PhotoSource | float | None
 ) -> tuple[list[Photos], float]:
     """The training images, then any for validation; and the share of the first to hold out if there are none."""
-    if validation is None:
-        folder = Path(natural).expanduser() if isinstance(natural, str | os.PathLike) else None
-        validation = read_mnist(folder, train=False) if folder and holds_mnist(folder) else 0.1
+    folders = [
+        Path(given).expanduser().resolve() for given in (natural, validation) if isinstance(given, str | os.PathLike)
+    ]
+    if isinstance(validation, str | os.PathLike | None) and folders and holds_mnist(folders[-1]):
+        validation = read_mnist(folders[-1], train=False)
+    elif validation is natural or (len(folders) == 2 and folders[0] == folders[1]):
+        raise SpoofError("the validation images are the natural ones: give others, or a share of those to hold out")
+    validation = 0.1 if validation is None else validation
     share = _share("validation", validation) if isinstance(validation, numbers.Real) else 0
     given: list[Any] = [natural] if share else [natural, validation]
     sources = [open_photos(source, classifier.input_shape, classifier.natural_labels) for source in given]

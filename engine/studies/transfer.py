@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ def are_runs(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
     if isinstance(first, str | os.PathLike) and Path(first).expanduser().exists():
         return first is not images or bool(find_saved(first, RESULT_FILE))
-    return isinstance(first, Result)
+    return isinstance(first, Result | Iterator)
 
 
 def _methods(attacks: list[str], options: dict[str, Mapping[str, Any] | None], seed: int) -> list[Method]:
@@ -85,6 +85,8 @@ def _methods(attacks: list[str], options: dict[str, Mapping[str, Any] | None], s
         raise SpoofError(f"attacks must be among {', '.join(_METHODS)}, not {attacks}")
     methods = []
     for name, make in _METHODS.items():
+        if not isinstance(options[name], Mapping | None):
+            raise SpoofError(f"{name} must be a dict of its options, not {options[name]!r:.40}")
         given, known = dict(options[name] or {}), inspect.signature(make).parameters
         if unknown := given.keys() - known.keys():
             raise SpoofError(f"{name} has no option {min(unknown)}: it has {', '.join(known)}")

@@ -10,7 +10,7 @@ from ..attacks.descent import Descent, Method
 from ..results.landings import NEVER
 from .panel import rank_of
 
-_DOUBT = 0.05  # of the logits' range: far more than a low-precision pass is wrong by
+_DOUBT = 0.05  # of the logits' size: far more than a low-precision pass is wrong by
 
 
 class Judges(Protocol):
@@ -36,7 +36,7 @@ def watch(
         tick(len(rows))
         steps[rows] += 1
         margin = descent.margin(logits, rows.to(logits.device))[0]
-        near = (margin > -_DOUBT * (logits.amax(1) - logits.nan_to_num(neginf=0).amin(1))).cpu()
+        near = (margin > -_DOUBT * (1 + logits.nan_to_num(neginf=0).abs().amax(1))).cpu()
         said = labels[rows, None].repeat(1, waiting.shape[1])
         for victim, asked in enumerate((waiting[rows] & near[:, None]).T):
             if asked.any():

@@ -25,15 +25,19 @@ def synset_in(name: str) -> str | None:
 
 def match_classes(names: Sequence[str], labels: Sequence[str], in_the_models_order: bool = False) -> list[int]:
     """Each name's class. Order is used only where every class is there, and the names cannot say."""
-    offset = imagenet_offset(labels)
-    try:
-        indices = [_match(name, labels, offset) for name in names]
-    except SpoofError as error:
+    offset, indices, failure = imagenet_offset(labels), [], None
+    in_place = True  # no name that does match speaks against the order
+    for place, name in enumerate(names):
+        try:
+            indices.append(_match(name, labels, offset))
+            in_place &= indices[-1] == place
+        except SpoofError as error:
+            failure = failure or error
+    if failure:
         if {name.casefold() for name in names} <= _SPLITS:
-            raise SpoofError(f"its folders are the splits {', '.join(names)}, not classes: give one of them") from error
-        numbered = all(name.isdecimal() for name in names) and not in_the_models_order
-        if len(names) != len(labels) or numbered or not (in_the_models_order or is_unnamed(labels)):
-            raise
+            raise SpoofError(f"its folders are the splits {', '.join(names)}, not classes: give one of them")
+        if len(names) != len(labels) or not in_place or not (in_the_models_order or is_unnamed(labels)):
+            raise failure
         if not in_the_models_order:
             logger.warning("The model names no classes, so folders count in sorted order: %r is class 0.", names[0])
         return list(range(len(names)))
@@ -75,7 +79,7 @@ def check_agreement(labels: Tensor, predicted: Tensor, model: str) -> None:
                 f"{'after' if shift > 0 else 'before'} theirs. Its classes count from 0"
             )
     pairs, counts = torch.stack([labels, predicted]).unique(dim=1, return_counts=True)
-    usual = (counts >= 5) & (2 * counts > labels.bincount()[pairs[0]]) & (pairs[0] != pairs[1])
+    usual = (counts >= 3) & (2 * counts > labels.bincount()[pairs[0]]) & (pairs[0] != pairs[1])
     many_to_one = len(pairs[1, usual].unique()) * 2 <= usual.sum()  # a poor model, not wrong labels
     if counts[usual].sum() >= max(0.3 * len(labels), int(right.sum())) and not many_to_one:
         label, said = pairs[:, usual][:, counts[usual].argmax()].tolist()

@@ -6,7 +6,7 @@ import collections
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,10 +49,6 @@ class Photos(abc.ABC):
 
     @abc.abstractmethod
     def read(self, indices: Iterable[int]) -> Batch: ...
-
-    def stamp(self, index: int) -> tuple[int, ...]:
-        """What, without reading it, would show that this image has changed."""
-        return ()
 
     def stream(self, size: int) -> Iterator[Batch]:
         every = range(self.count or 0)
@@ -103,15 +99,9 @@ class _Folder(Photos):
     def name(self, index: int) -> str:
         return self._files[index]
 
-    def stamp(self, index: int) -> tuple[int, ...]:
-        try:
-            return (self._root / self._files[index]).stat().st_size, self._labels[index]
-        except OSError:  # reading it will say why
-            return ()
-
     def read(self, indices: Iterable[int]) -> Batch:
         indices = list(indices)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor() as pool:
             images = list(pool.map(lambda index: read_file(self._root / self._files[index], self._shape), indices))
         return Batch(torch.stack(images), torch.tensor([self._labels[index] for index in indices], device="cpu"))
 
@@ -154,9 +144,10 @@ class _Dataset(Photos):
 
     def __init__(self, dataset: Any, shape: tuple[int, ...], labels: Sequence[str] | None) -> None:
         if isinstance(dataset, tuple) and len(dataset) == 2 and getattr(dataset[0], "ndim", 0) == 4:
-            if len(dataset[0]) != len(dataset[1]):
-                raise SpoofError(f"there are {len(dataset[1]):,} labels for {len(dataset[0]):,} images")
-            dataset = data.TensorDataset(*map(torch.as_tensor, dataset))
+            images, given = dataset
+            if not (isinstance(given, Sized) and getattr(given, "ndim", 1) > 0 and len(given) == len(images)):
+                raise SpoofError(f"there must be one label for each of the {len(images):,} images")
+            dataset = data.StackDataset(*dataset)
         self._dataset, self._shape, self._labels = dataset, shape, labels
         self._classes: dict[int, list[int] | None] = {}
         streamed = isinstance(dataset, data.IterableDataset)

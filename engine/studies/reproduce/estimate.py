@@ -47,6 +47,8 @@ def _probe(classifier: Classifier, attack: str, options: dict[str, Any]) -> tupl
 
     began = time.perf_counter()
     run_whole(attack, classifier, callback=mark, callback_every=_SECONDS / 10, **options)
+    if not marks:  # only the first worker is told, and only it prints
+        return 0, 1
     first, last = marks[0], marks[-1]
     queries, seconds = last["queries"] - first["queries"], last["seconds"] - first["seconds"]
     rate = queries / seconds if queries and len(marks) > 2 else last["queries_per_second"]

@@ -12,6 +12,9 @@ from ...kernels.dispatch import ceil_div
 from ...kernels.pixel import whole_number
 from ...models.classifier import Classifier
 from ...models.labels import Targets
+from ...models.saved import MODEL_FILE
+from ...results.files import FOR_RETRAINING
+from ...store import checksum_of
 from ..kept_runs import attack_folder, folder_name, model_folder
 from ..retrain import FIRST_FOOLING_SEED
 from .paper import RETRAINED_BUDGET, SEEDS, Experiment, Recipe
@@ -54,7 +57,19 @@ class Line(NamedTuple):
     before: Series
     fooling: Series | None = None
     model_folder: Path | None = None
-    after: Series | None = None
+    on_retrained: Series | None = None
+
+    @property
+    def is_retrained(self) -> bool:
+        return self.model_folder is None or (self.model_folder / MODEL_FILE).exists()
+
+    @property
+    def after(self) -> Series | None:
+        """Filed under the model's checksum, so that a model which is made again gets runs of its own."""
+        if not (self.model_folder and self.on_retrained):
+            return None
+        checksum = checksum_of(self.model_folder / MODEL_FILE)[:8] if self.is_retrained else "unmade"
+        return self.on_retrained._replace(folder=self.model_folder / checksum / self.on_retrained.folder.name)
 
 
 def lay_out(
@@ -90,7 +105,7 @@ def lay_out(
     )
     for number, (_, before, *_) in enumerate(lines):
         extra = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, len(targets)))
-        fooling = before._replace(folder=before.folder / "for-retraining", seeds=extra)
+        fooling = before._replace(folder=before.folder / FOR_RETRAINING, seeds=extra)
         retrained = home / folder_name(f"retrained on {before.recipe.attack}", before.folder.name, len(extra), natural)
         lines[number] = Line(
             classifier, before, fooling, retrained, series(before.recipe, retrained, seeds, RETRAINED_BUDGET)

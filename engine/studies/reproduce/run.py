@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,15 @@ from ...errors import SpoofError
 from ...evaluate.choose import check_request
 from ...evaluate.job import Job
 from ...models.classifier import Classifier
-from ...models.head import Head
-from ...models.modes import isolated, resolve_device
+from ...models.labels import printable
+from ...models.modes import resolve_device
 from ...models.saved import MODEL_FILE
 from ...results.groups import each_result
-from ...results.table import Seconds, Table, as_text, printable, write_csv
+from ...results.table import Seconds, Table, as_text, write_csv
 from ...store import check_writable, digest_of
-from ..kept_runs import is_finished, keep_run, quiet_runs
+from ..kept_runs import folder_name, is_finished, keep_run, quiet_runs
 from ..report import report
-from ..retrain import Retrainer, open_natural
+from ..retrain import Retrainer, check_retrainable, open_natural
 from .estimate import seconds_left
 from .grid import Line, Narrowing, Series, lay_out
 from .paper import EXPERIMENTS
@@ -41,6 +42,7 @@ class Reproduction:
         self._device = resolve_device(placing["device"])
         self._workers = Workers(placing["distributed"], self._device)
         check_writable(out)
+        self._reading_seconds = 0.0  # for one natural image
         self._models: list[tuple[list[Line], int]] = []
         for classifier in classifiers:
             count, mark = self._look_at_natural(classifier) if self._experiment.fooling_images else (0, None)
@@ -54,7 +56,7 @@ class Reproduction:
         self._cells = [
             f for line in self._lines for s in (line.before, line.fooling, line.after) if s for f in s.cells.values()
         ]
-        seen = [*map(is_finished, self._cells), *map(_is_retrained, self._lines)]
+        seen = [*map(is_finished, self._cells), *(line.is_retrained for line in self._lines)]
         self._workers.require_same_job({"the runs": [str(cell.relative_to(out)) for cell in self._cells]})
         if self._workers.any(seen != self._workers.share({}, seen)[1]):
             raise SpoofError(f"every worker must see the same folder {out}")
@@ -65,20 +67,20 @@ class Reproduction:
 
     def estimate(self) -> str:
         left = sum(not is_finished(cell) for cell in self._cells)
-        with quiet_runs():
-            seconds = sum(
-                seconds_left(lines, 0 if all(map(_is_retrained, lines)) else count, self._placing)
-                for lines, count in self._models
-            )
-        time = f"The other {left:,} will take about {as_text(Seconds(seconds))} here." if left else ""
-        return f"{len(self._cells) - left:,} of {len(self._cells):,} runs are finished. {time}".strip()
+        seconds = 0.0
+        for lines, count in self._models:
+            unread = 0 if all(line.is_retrained for line in lines) else count
+            with quiet_runs():
+                seconds += seconds_left(lines, unread, self._placing) + unread * self._reading_seconds
+        rest = f"The other {left:,} will take about {as_text(Seconds(seconds))} here." if left else ""
+        return f"{len(self._cells) - left:,} of {len(self._cells):,} runs are finished. {rest}".strip()
 
     def perform(self) -> tuple[list[Table], Path] | None:
         """The tables and the page, for the first worker."""
         comparison = Comparison(self._experiment, self._narrowing)
         for lines, _ in self._models:
             retrainer = functools.cache(functools.partial(self._retrainer, lines[0].classifier))
-            if self._workers.rank == 0 and not all(map(_is_retrained, lines)):
+            if self._workers.rank == 0 and not all(line.is_retrained for line in lines):
                 retrainer()  # a bad natural image should show before the long runs
             for line in lines:
                 retrained = self._perform_line(line, retrainer)
@@ -99,7 +101,7 @@ class Reproduction:
         self._perform_series(line.classifier, line.before)
         if not (line.fooling and line.model_folder and line.after):
             return None
-        if not self._workers.share({}, _is_retrained(line))[1]:
+        if not self._workers.share({}, line.is_retrained)[1]:
             self._perform_series(line.classifier, line.fooling, " for retraining")
             if self._workers.rank == 0:
                 results = each_result(list(line.fooling.cells.values()))
@@ -127,14 +129,11 @@ class Reproduction:
         """Their number, and a mark of them. Whatever cannot be retrained or saved is refused now."""
         if self._natural is None:
             raise SpoofError(f"{self._name} retrains, so it needs the models' natural images: give --natural")
-        with isolated():
-            Head(classifier)
-        classifier.graph()
+        check_retrainable(classifier)
         sources, share = open_natural(classifier, self._natural, self._validation)
         counts = [photos.count or 0 for photos in sources]
-        samples = [photos.read(range(0, count, count // 8 + 1)) for photos, count in zip(sources, counts, strict=True)]
-        return sum(counts), [counts, share, [digest_of(sample._asdict()) for sample in samples]]
-
-
-def _is_retrained(line: Line) -> bool:
-    return line.model_folder is None or (line.model_folder / MODEL_FILE).exists()
+        began = time.perf_counter()
+        samples = [photos.read(range(0, count, count // 64 + 1)) for photos, count in zip(sources, counts, strict=True)]
+        self._reading_seconds = (time.perf_counter() - began) / sum(len(sample.labels) for sample in samples)
+        names = [[photos.name(index) for index in range(count)] for photos, count in zip(sources, counts, strict=True)]
+        return sum(counts), folder_name("", names, share, [digest_of(sample._asdict()) for sample in samples])

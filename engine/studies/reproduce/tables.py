@@ -1,8 +1,10 @@
 """An experiment's figures beside the paper's, with all that makes them unlike."""
 
 from ...models.classifier import Classifier, summarise_model
+from ...models.loading import RANDOM
 from ...results.groups import POOLING_NOTE, Group, Pool
 from ...results.table import Percent, Row, Seconds, Table
+from ..retrain import WHOLE_LAYER
 from .grid import Line, Narrowing, Series
 from .paper import SEEDS, Experiment, architecture_of, published
 
@@ -23,7 +25,7 @@ class Comparison:
     def add(self, line: Line, retrained: Classifier | None) -> None:
         self._add_row(line.classifier, line.before, None)
         if line.after and retrained and (record := retrained.retraining):
-            self._add_row(line.classifier, line.after, record["fooling_images"] + record["held_out_images"])
+            self._add_row(line.classifier, line.after, record)
             row = {
                 "model": line.classifier.name,
                 "retrained on": line.before.recipe.title,
@@ -50,28 +52,33 @@ class Comparison:
         tables += [Table("Retraining", self.retrainings)] * bool(self.retrainings)
         return [*tables, Table("Where the settings differ from the paper's", [{"difference": n} for n in self._notes])]
 
-    def _add_row(self, classifier: Classifier, series: Series, fooling_images: int | None) -> None:
+    def _add_row(self, classifier: Classifier, series: Series, retraining: Row | None) -> None:
         (group,) = Pool(list(series.cells.values())).groups()
         architecture = architecture_of(classifier.name, classifier.num_classes)
-        paper = published(architecture, series.recipe, fooling_images is not None)
+        paper = published(architecture, series.recipe, bool(retraining))
         shares = {"confidence": paper.median_confidence, "ASR": paper.success, "PCR": paper.median_pcr}
         shares |= {"mean confidence": paper.mean_confidence, "mean PCR": paper.mean_pcr}
         row: Row = {
-            "model": classifier.name + ", retrained" * (fooling_images is not None),
+            "model": classifier.name + ", retrained" * bool(retraining),
             "attack": series.recipe.title,
         }
         row |= group.metrics() | {"paper runtime": paper.hours and Seconds(3600 * paper.hours)}
         row |= {f"paper {name}": share and Percent(share / 100) for name, share in shares.items()}
-        self.rows.append(row | {"marks": "; ".join([*self._narrowed(group, fooling_images), *group.marks()])})
+        self.rows.append(row | {"marks": "; ".join([*self._narrowed(group, retraining), *group.marks()])})
         self._notes |= dict.fromkeys(self._differences(classifier, architecture, group))
 
-    def _narrowed(self, group: Group, fooling_images: int | None) -> list[str]:
+    def _narrowed(self, group: Group, retraining: Row | None) -> list[str]:
         experiment, narrowing, classes = self._experiment, self._narrowing, len(group.classes)
         marks = [f"{classes:,} of {experiment.classes:,} classes"] * (classes != experiment.classes)
         marks += [f"{narrowing.seeds} of {SEEDS} seeds"] * (narrowing.seeds != SEEDS)
         marks += [f"{100 * narrowing.budget:g}% of the budget"] * (narrowing.budget != 1)
-        few = fooling_images is not None and not 0.9 < fooling_images / experiment.fooling_images < 1.1
-        return marks + [f"{fooling_images} of {experiment.fooling_images:,} fooling images"] * few
+        marks += ["random weights"] * (f":{RANDOM}" in group.model)
+        if retraining:
+            count = retraining["fooling_images"] + retraining["held_out_images"]
+            unlike = not 0.9 < count / experiment.fooling_images < 1.1
+            marks += [f"{count:,} of {experiment.fooling_images:,} fooling images"] * unlike
+            marks += [f"only {retraining['trained']} trained"] * (retraining["trained"] != WHOLE_LAYER)
+        return marks
 
     def _differences(self, classifier: Classifier, architecture: str | None, group: Group) -> list[str]:
         name, config = classifier.name, group.config
