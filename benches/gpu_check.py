@@ -33,7 +33,16 @@ def spoof_bench(model: str, rows: str, precision: str, *more: str) -> list[str]:
 def untimed_checks() -> list[Check]:
     """These share the card. The short runs fill the compilers' caches for the timed ones."""
     pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-m", "(gpu or triton) and not hub"]
-    files = ("kernels", "spoof", "delta_triton", "elite_kernels", "map_elites", "ask_tell", "transformers")
+    files: tuple[str, ...] = (
+        "kernels",
+        "spoof",
+        "delta_triton",
+        "elite_kernels",
+        "map_elites",
+        "ask_tell",
+        "transformers",
+    )
+    files += ("gradient_attacks", "retrain", "transfer")
     checks = [
         Check(f"tests of {name}", [*pytest, "-n", "4" if name == "delta_triton" else "0", f"tests/test_{name}.py"], 130)
         for name in files
@@ -82,6 +91,7 @@ def timed_checks(out: Path) -> list[Check]:
         bench(vit, "delta,compile,bare-compile", "fp16", 90),
         bench(resnet, "delta", "fp8", 25),
         Check(f"screened {vit}", spoof_bench(vit, "screened", "fp16"), 40),
+        Check(f"PGD and CW {resnet}", [PYTHON, "-m", "benches.adversarial", "speed", resnet, "--images", "128"], 60),
         *(Check(f"MAP-Elites {model}", [PYTHON, "-m", "benches.elites", model, *elites], 90) for model in PAPER),
         *(bench(model, "eager", "fp32", 40) for model in PAPER),
     ]

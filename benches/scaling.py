@@ -9,31 +9,38 @@ import time
 
 import engine
 
+_MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 RESNET18, RESNET50 = "timm/resnet18.tv_in1k", "timm/resnet50.tv_in1k"
+
+
+def timed_command(arguments: list[str], environment: dict[str, str] | None = None) -> tuple[float, int]:
+    """Python's seconds and peak bytes on these arguments."""
+    began = time.perf_counter()
+    # By way of a small process, since Linux counts a parent's peak in its child's.
+    output = subprocess.check_output([sys.executable, "-c", _MEASURED, sys.executable, *arguments], env=environment)
+    return time.perf_counter() - began, 1024 * int(output)
 
 
 def command(model: str, steps: int, targets: int, backend: str = "auto", workers: int = 0) -> float:
     """Print the figures of one `spoof run`, and return its queries a second. Workers get a thread each."""
-    launcher, environment = [sys.executable], dict(os.environ)
+    launcher, environment = [], dict(os.environ)
     if workers:
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", "--rdzv-backend=c10d"]
         launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         options = ["-T", str(steps), "--targets", f"0-{targets - 1}", "--backend", backend, "--out", folder]
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            [*launcher, "-m", "engine", "run", model, *options], env=environment, stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        whole = time.perf_counter() - began
-        assert status == 0
+        whole, peak = timed_command([*launcher, "-m", "engine", "run", model, *options], environment)
         config = engine.Result.load(folder).config
     search: float = config["timings"]["search"]
     print(
         f"{model}, {config['backend']}, T {steps:,}, {targets} targets, {config['workers']} workers: "
         f"search {search:.1f} s, {steps * targets / search:,.0f} queries/s; "
-        f"command {whole:.1f} s, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        f"command {whole:.1f} s, peak {peak / 1e9:.2f} GB",
         flush=True,
     )
     return steps * targets / search

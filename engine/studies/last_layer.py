@@ -9,8 +9,10 @@ from torch import Tensor
 _STEPS_AN_EPOCH, _MOST_BATCH = 200, 1024
 _RATE = 0.3  # divided by the square root of the width, since Adam moves every weight by about its rate
 _OLD_ROWS_SHARES = (0.3, 0.01)  # of that rate, tried in turn
-_PRIOR = 50  # the pull towards the weights as they were, in images
+_PRIOR = 50  # the pull of the old rows towards what they were, in images
+_NEW_ROW_DECAY = 1e-3
 _WHOLE_LAYER_FROM = 100  # natural images of every class: with fewer, the old rows would only be spoilt
+_LEAD = 15  # in logits, that each kind of image has at the start
 _ALLOWED_LOSS = 0.0025  # of accuracy, against a layer whose old rows are kept
 _FOOLING_WEIGHT = 5  # at least this many natural classes' worth
 
@@ -35,13 +37,13 @@ def train_layer(
     """On `natural[rows]`, and on `fooling` as the last class. With it, whether the old rows changed, and a count
     of the natural images that were trained on.
 
-    The rows change unless the natural images are few, or a twentieth of those, set aside, shows that it costs accuracy.
+    The rows change unless the natural images are few, or some of those, set aside, shows that it costs accuracy.
     """
     natural_classes = len(start.bias) - 1
     if labels[rows].bincount(minlength=natural_classes).min() < _WHOLE_LAYER_FROM:
         return _descend(start, natural, labels, rows, fooling, 0, **options), False, len(rows)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(options["seed"]), device="cpu")
-    aside, rows = rows[order].tensor_split([len(rows) // 20])
+    aside, rows = rows[order].tensor_split([min(len(rows) // 5, max(len(rows) // 20, 3_000))])
     safe = _descend(start, natural, labels, rows, fooling, 0, **options)
     for share in _OLD_ROWS_SHARES:
         whole = _descend(start, natural, labels, rows, fooling, share, **options)
@@ -59,20 +61,36 @@ def _principal_axes(sample: Tensor) -> tuple[Tensor, Tensor]:
     return sample.mean(0), (axes * gains / size).float()
 
 
+def _aim_last_row_(layer: Layer, axes: Tensor, natural: Tensor, fooling: Tensor) -> None:
+    """Start it as Fisher's discriminant. From zero, Adam would fit the noise in a few images first."""
+
+    def lead(features: Tensor) -> Tensor:  # of the best natural class over the fooling class
+        logits = layer.logits(features)
+        return (logits[:, :-1].amax(1) - logits[:, -1]).mean()
+
+    apart = fooling.mean(0) - natural.mean(0)
+    direction = axes @ (axes.T @ apart)
+    at_natural, at_fooling = (lead(natural) - _LEAD).clamp(max=0), (lead(fooling) + _LEAD).clamp(min=0)
+    direction *= (at_fooling - at_natural) / (direction @ apart).clamp(min=1e-12)
+    layer.weight[-1] += direction
+    layer.bias[-1] += at_natural - direction @ natural.mean(0)
+
+
 def _descend(
     start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, old_share: float, *, epochs: int,
     seed: int, device: torch.device,
 ) -> Layer:  # fmt: skip
     (classes, width), count = start.weight.shape, len(rows) + len(fooling)
     generator = torch.Generator().manual_seed(seed)
-    sample = torch.cat([natural[rows[:: len(rows) // 4096 + 1]], fooling[:: len(fooling) // 4096 + 1]]).to(device)
-    centre, axes = _principal_axes(sample)
-    fixed = Layer(start.weight.to(device), start.bias.to(device))
+    samples = [natural[rows[:: len(rows) // 4096 + 1]].to(device), fooling[:: len(fooling) // 4096 + 1].to(device)]
+    centre, axes = _principal_axes(sample := torch.cat(samples))
+    fixed = Layer(start.weight.to(device, copy=True), start.bias.to(device, copy=True))
+    _aim_last_row_(fixed, axes, *samples)
     old, new = (sample.new_zeros((count, width + 1)) for count in (classes - 1, 1))
-    trained = [(new, _RATE), *[(old, _RATE * old_share)] * bool(old_share)]
-    adam = torch.optim.Adam(
-        [{"params": [part], "lr": rate / width**0.5} for part, rate in trained], weight_decay=_PRIOR / count, fused=True
-    )
+    rate = _RATE / width**0.5
+    groups = [{"params": [new], "lr": rate, "weight_decay": _NEW_ROW_DECAY}]
+    groups += [{"params": [old], "lr": rate * old_share, "weight_decay": _PRIOR / count}] * bool(old_share)
+    adam = torch.optim.Adam(groups, fused=True)
     batches = max(min(_STEPS_AN_EPOCH, count), -(-count // _MOST_BATCH))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * batches)
     emphasis = max(1, _FOOLING_WEIGHT * len(rows) / max(len(labels[rows].unique()), _FOOLING_WEIGHT) / len(fooling))
