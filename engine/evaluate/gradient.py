@@ -25,7 +25,7 @@ PRECISIONS = ("auto", "fp32", "tf32", "bf16")
 
 # A run's forward multiply-adds from which each step repays its set-up. Counted, not timed, so runs repeat.
 _WORTH_FOLDING = {"cpu": 1.5e11, "cuda": 3e13}
-_WORTH_COMPILING = {"cpu": 5e13, "cuda": 4e15}
+_WORTH_COMPILING = {"cpu": torch.inf, "cuda": 4e15}  # on a CPU, the compiled pass is no faster
 _WORTH_BF16 = 5e7  # multiply-adds an image
 _LEAST_COSINE = {"fp32": 0.999, "tf32": 0.9, "bf16": 0.85}  # with the plain model's gradient
 
