@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .studies.retrain import retrain as retrain
     from .studies.transfer import transfer as transfer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Adversarial": ".results.adversarial",

@@ -123,7 +123,7 @@ def moments_of(result: Result, target: int | str | None, steps: Sequence[int] | 
         row = result.targets.tolist().index(index)
     result.images_at(0, [row])  # refuses a run that cannot be replayed
     known, last = result.history.steps, int(result.queries[row])
-    wanted = [round(last * share) for share in (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else steps
+    wanted = [round(last * share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else steps
     places = {int((known <= whole_number("a step", step, 0, int(known[-1]))).sum()) - 1 for step in wanted}
     if steps is None:
         places = {*places, int((known < last).sum())}
