@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+import random
 import tempfile
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 import engine
 from engine.results.pictures import to_picture
@@ -32,11 +34,15 @@ def report(folder: Path) -> None:
 
 def write_digits(folder: Path, count: int) -> Path:
     """Files that LeNet is sure of, in a folder for each class."""
+    random.seed(0)
     result = engine.cppn_fool("lenet", 100, 50)
     pictures = [to_picture(image) for image in result.images]
     for number in range(count):
         (folder / str(number % 10)).mkdir(parents=True, exist_ok=True)
-        pictures[number % 10].resize((112, 112)).save(folder / str(number % 10) / f"{number}.jpg")
+        picture = pictures[number % 10].resize((112, 112))
+        picture.rotate(random.uniform(-9, 9), Image.Resampling.BILINEAR, translate=(random.randint(-4, 4), 0)).save(
+            folder / str(number % 10) / f"{number}.jpg"
+        )
     return folder
 
 

@@ -171,6 +171,13 @@ def test_they_work_in_any_mode_and_leave_no_trace(mode, attack, options):
     torch.testing.assert_close(model.model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_images_that_needed_no_attack_are_counted_apart(lenet):
+    said = lenet(IMAGES[:4]).argmax(1).tolist()
+    found = engine.pgd(lenet.model, IMAGES[:4], targets=[*said[:2], 4, 4], steps=1, epsilon=1 / 255)
+    assert found.clean_predicted.tolist() == said
+    assert "2 of 4 (2 needed no attack)" in found.summary()
+
+
 def test_a_function_around_a_module_can_be_attacked(lenet):
     wrapped = engine.Classifier(lambda x: lenet.model(x.cpu()).softmax(1), (1, 28, 28))
     assert engine.pgd(wrapped, IMAGES, labels=LABELS, epsilon=0.3).success.all()

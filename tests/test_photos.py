@@ -182,7 +182,7 @@ def test_a_bad_source_is_refused(source, message):
 
 def test_mnists_files_are_read_as_torchvision_reads_them(tmp_path):
     images, labels = digits(2)
-    for stem, values in (("train-images-idx3-ubyte", images[:, 0]), ("train-labels-idx1-ubyte", labels.byte())):
+    for stem, values in (("t10k-images-idx3-ubyte", images[:, 0]), ("t10k-labels-idx1-ubyte", labels.byte())):
         content = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">i4").tobytes() + values.numpy().tobytes()
         (tmp_path / f"{stem}.gz").write_bytes(gzip.compress(content))
         (tmp_path / "plain").write_bytes(content)

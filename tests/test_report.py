@@ -135,6 +135,27 @@ def test_only_runs_that_differ_in_their_seed_are_pooled(runs):
     assert groups[2].model.endswith("weights 01234567")
 
 
+def test_a_trial_or_a_stopped_run_does_not_dilute_the_others(runs):
+    model = engine.Classifier("lenet", labels=HOSTILE)
+    model.name = HOSTILE_MODEL
+    trial, stopped = (
+        engine.spoof(model, 120, targets=[0, 1]),
+        engine.spoof(model, 120, seed=5, callback=lambda _: True, callback_every=0),
+    )
+    whole, cut = Pool([*runs[:2], trial, stopped]).groups()
+    assert whole.metrics()["mean confidence"] == pytest.approx(
+        Pool(runs[:2]).groups()[0].metrics()["mean confidence"], abs=1e-4
+    )
+    assert "stopped early" in cut.title
+
+
+def test_functions_are_told_apart_by_their_scores(lenet):
+    def run(scale, seed):
+        return engine.spoof(engine.Classifier(lambda x: scale * lenet.model(x), (1, 28, 28)), 2, seed=seed)
+
+    assert [len(group.runs) for group in Pool([run(1, 0), run(1, 1), run(2, 2)]).groups()] == [2, 1]
+
+
 def test_the_curves_show_the_median_and_quartiles_against_queries(runs):
     figure = engine.plot.curves({"_ours": runs[:2], r"$\x$": runs[2]})
     figure.savefig(io.BytesIO(), format="pdf")

@@ -113,3 +113,19 @@ def test_a_search_saved_in_format_1_goes_on(lenet):
     for _ in range(20):
         search.tell(lenet(search.ask()))
     assert torch.equal(search.result().images, Result.load(STORED / "format-1-spoof").images)
+
+
+def test_a_classifier_saved_in_format_1_gives_the_same_scores():
+    model = engine.Classifier(STORED / "format-1-classifier")
+    assert (model.labels, model.retraining["natural_images"]) == (["a", "b", "c", "fooling"], 36)
+    logits = model(torch.arange(64.0).view(1, 1, 8, 8) / 63)[0]
+    assert logits.tolist() == pytest.approx([0.1758, 0.3642, 0.0789, -26.6150], abs=1e-3)
+
+
+def test_a_transfer_study_saved_in_format_1_opens_and_resumes(tmp_path):
+    shutil.copytree(STORED / "format-1-transfer", tmp_path, dirs_exist_ok=True)
+    stored, images = engine.Transfer.load(tmp_path), Result.load(STORED / "format-1-cppn").images
+    assert "2 of 2 photographs are kept" in stored.summary()
+    resumed = engine.transfer(images, ["lenet"] * 2, attacks="pgd", pgd={"epsilon": 0.5}, checkpoint=tmp_path)
+    torch.testing.assert_close(resumed.records, stored.records)
+    assert resumed.config["id"] == stored.config["id"]

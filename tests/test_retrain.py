@@ -85,6 +85,11 @@ def test_no_image_is_both_trained_on_and_held_out(lenet, runs):
     assert (record["fooling_images"], record["held_out_images"]) == (5, 5)
 
 
+def test_validation_images_are_not_trained_on(lenet, runs):
+    record = engine.retrain(lenet, runs, digits(5), validation=digits(2), epochs=1).retraining
+    assert (record["natural_images"], record["validation_images"]) == (30, 20)
+
+
 def test_a_convolutional_head_behind_a_softmax(lenet, runs):
     head = nn.Conv2d(500, 10, 1)
     head.load_state_dict({"weight": lenet.model.head.weight[..., None, None], "bias": lenet.model.head.bias})

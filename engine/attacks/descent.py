@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError
 from ..evaluate.gradient import Gradient
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
@@ -99,6 +100,9 @@ def attack_images(
     if (targets is None) == (labels is None):
         raise SpoofError("give targets, the classes to reach, or for an untargeted attack labels, the classes to leave")
     began = time.perf_counter()
+    images = _as_batch(images)
+    if not isinstance(model, Classifier | str | os.PathLike):
+        model = Classifier(model, images.shape[1:])
     with open_run(model, Options(device=device)) as run:
         classifier, targeted = run.classifier, labels is None
         clean = _checked_images(images, classifier)
@@ -107,6 +111,7 @@ def attack_images(
         gradient = Gradient(job, _floats(clean[:2], run.device), backend, precision)
         made = torch.empty(clean.shape, dtype=torch.float32, device="cpu")
         logits = torch.empty((len(clean), classifier.num_classes), dtype=torch.float32, device="cpu")
+        before = torch.empty_like(classes)
         l2, linf = torch.empty((2, len(clean)), dtype=torch.float32, device="cpu")
         ready, first, iterations = clock(run.device), 0, 0
         with contextlib.closing(progress_bar(progress, len(clean) * method.iterations, unit="iterations")) as bar:
@@ -123,6 +128,7 @@ def attack_images(
                     gradient.shrink()
                     continue
                 made[rows], logits[rows] = descent.best, job.plain_logits(descent.best)
+                before[rows] = job.plain_logits(batch).argmax(1)
                 change = (descent.best - batch).flatten(1)
                 l2[rows], linf[rows] = change.norm(dim=1), change.abs().amax(1)
                 first += len(batch)
@@ -130,7 +136,7 @@ def attack_images(
         config = {"attack": method.name, **method.settings(), "targeted": targeted, "iterations": iterations}
         config |= {"model": classifier.describe(), **gradient.route._asdict(), "batch_size": gradient.batch_size}
         config |= {"timings": {"setup": ready - began, "search": clock(run.device) - ready}, **environment(run.device)}
-    return Adversarial(made, classes, logits, l2, linf, classifier.labels, config)
+    return Adversarial(made, classes, before, logits, l2, linf, classifier.labels, config)
 
 
 def _floats(images: Tensor, device: torch.device) -> Tensor:
@@ -138,12 +144,17 @@ def _floats(images: Tensor, device: torch.device) -> Tensor:
     return unpack(images.to(device)).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def _checked_images(images: Any, classifier: Classifier) -> Tensor:
+def _as_batch(images: Any) -> Tensor:
     try:
         given = torch.as_tensor(adopt(images)).detach()
     except (TypeError, RuntimeError, ValueError) as error:
-        raise SpoofError(f"images must be one N×C×H×W tensor or array: {cause_of(error)}") from error
-    given = given[None] if given.ndim == 3 else given
+        raise SpoofError(f"images must be one N×C×H×W tensor or array, not this {type(images).__name__}") from error
+    if given.ndim not in (3, 4):
+        raise SpoofError(f"images must be shaped N×C×H×W, not {tuple(given.shape)}")
+    return given[None] if given.ndim == 3 else given
+
+
+def _checked_images(given: Tensor, classifier: Classifier) -> Tensor:
     if given.shape[1:] != classifier.input_shape or not len(given):
         raise SpoofError(
             f"{classifier.name} takes images shaped {('N', *classifier.input_shape)}, not {tuple(given.shape)}"

@@ -203,6 +203,7 @@ class Run:
             "id": self._id,
             "stopped": stopped,
             "model": self._model,
+            "fingerprint": self.classifier.fingerprint,
             "backend": self.route.backend,
             "precision": self.route.precision,
             "backend_reason": self.reason,

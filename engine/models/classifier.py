@@ -118,6 +118,12 @@ class Classifier:
         """Without a retrained model's fooling class."""
         return self.labels[:-1] if self.retraining else self.labels
 
+    @property
+    def fingerprint(self) -> list[Any]:
+        """Stands for its code, which is in no hash: some scores, rounded so far that machines agree."""
+        size = max(map(abs, self.sample_scores)) or 1
+        return [f"{size:.2g}", *(round(50 * score / size) for score in self.sample_scores)]
+
     def targets(self, given: Targets = None) -> Tensor:
         """Class indices, in the order given. None means every natural class."""
         return resolve_targets(given, self.natural_labels if given is None else self.labels)
@@ -219,7 +225,8 @@ class Classifier:
         except Exception as error:
             raise _FailedCall(
                 f"{self.name} failed on images shaped {self.input_shape}; if it takes another shape, "
-                f"pass input_shape=(C, H, W). {type(error).__name__}: {cause_of(error, 200)}"
+                f"give Classifier input_shape=(C, H, W). "
+                f"{type(error).__name__}: {cause_of(error, 200)}"
             ) from error
 
 

@@ -18,6 +18,7 @@ class Adversarial:
 
     images: Tensor  # float32, N×C×H×W, 8-bit values in [0, 1]
     classes: Tensor  # the targets, or in an untargeted attack, the labels
+    clean_predicted: Tensor
     logits: Tensor
     l2: Tensor  # distances from the images that were given
     linf: Tensor
@@ -48,7 +49,10 @@ class Adversarial:
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a PNG for each image, named by its predicted class, their table and the config."""
         columns = {"target" if self.config["targeted"] else "label": self.classes.tolist()}
-        columns |= {name: getattr(self, name).tolist() for name in ("predicted", "confidence", "success", "l2", "linf")}
+        columns |= {
+            name: getattr(self, name).tolist()
+            for name in ("clean_predicted", "predicted", "confidence", "success", "l2", "linf")
+        }
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         with write_views(check_folder(folder, overwrite), rows, self.config) as path:
             write_images(self.images, self.logits.argmax(1), self.labels, path / "images")
@@ -61,7 +65,9 @@ class Adversarial:
 
     def _headline(self) -> str:
         aim = "targeted" if self.config["targeted"] else "untargeted"
+        given = int((self.success & (self.clean_predicted == self.classes).eq(self.config["targeted"])).sum())
         return (
-            f"{aim} {self.config['attack'].upper()} succeeds on {int(self.success.sum()):,} of {len(self):,}, "
+            f"{aim} {self.config['attack'].upper()} succeeds on {int(self.success.sum()):,} of {len(self):,}"
+            f"{f' ({given:,} needed no attack)' * bool(given)}, "
             f"median L2 {self.l2.quantile(0.5):.3g}, largest L∞ {255 * self.linf.max():.3g}/255"
         )

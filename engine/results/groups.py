@@ -84,16 +84,20 @@ class Group:
         return classes
 
     def by_class(self, values: Iterable[Tensor]) -> Tensor:
-        """The mean over seeds, of one tensor for each run."""
+        """The mean over seeds, of one tensor for each run. A seed that was run twice counts once."""
+        seeds = list({run.config["seed"] for run in self.runs})
+        places = [torch.searchsorted(self.classes, run.targets) for run in self.runs]
+        cells = [
+            place * len(seeds) + seeds.index(run.config["seed"]) for place, run in zip(places, self.runs, strict=True)
+        ]
         rows = torch.cat(list(values)).double()
-        places = torch.searchsorted(self.classes, torch.cat([run.targets for run in self.runs]))
-        sums = rows.new_zeros((2, len(self.classes), *rows.shape[1:]))
-        sums[0].index_add_(0, places, rows.nan_to_num())
-        sums[1].index_add_(0, places, (~rows.isnan()).double())
-        return sums[0] / sums[1]
+        sums = rows.new_zeros((2, len(self.classes) * len(seeds), *rows.shape[1:]))
+        sums[0].index_add_(0, torch.cat(cells), rows.nan_to_num())
+        sums[1].index_add_(0, torch.cat(cells), (~rows.isnan()).double())
+        return torch.nanmean((sums[0] / sums[1]).unflatten(0, (-1, len(seeds))), 1)
 
     def curves(self) -> tuple[Tensor, Tensor]:
-        """Queries for each class, and every class's confidence at them. A run that ended early keeps its last."""
+        """Queries for each class, and every class's confidence at them. One that reached `stop_at` keeps its last."""
         queries = max((run.curve_queries for run in self.runs), key=lambda steps: float(steps[-1])).double()
         places = [torch.searchsorted(run.curve_queries.double(), queries, right=True) - 1 for run in self.runs]
         return queries, self.by_class(run.curve[:, at.clamp(min=0)] for run, at in zip(self.runs, places, strict=True))
@@ -121,8 +125,6 @@ class Group:
         precisions = sorted({str(run.config["precision"]) for run in self.runs})
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
         marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
-        climbs = [{(run.config["seed"], target) for target in run.targets.tolist()} for run in self.runs]
-        marks += ["a seed is repeated"] * (len(set().union(*climbs)) < sum(map(len, climbs)))
         return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
 
 
@@ -137,7 +139,12 @@ class Pool:
         config = result.config
         cells = len(result) if "population" in config else None  # which sets each class's share of the queries
         start = digest_of({"": result.extras["start"]}) if config.get("init") == "given" else None
-        key = json.dumps([config["model"], cells, start, *map(config.get, _SETTINGS)], sort_keys=True)
+        # A run stays alone if it was cut short, or if nothing shows what model it was made on.
+        unseen = None if config["model"]["weights_sha256"] else config.get("fingerprint") or len(self._groups)
+        cut_short = len(self._groups) if config["stopped"] else None
+        key = json.dumps(
+            [config["model"], unseen, cut_short, cells, start, *map(config.get, _SETTINGS)], sort_keys=True
+        )
         self._groups.setdefault(key, Group(result.labels)).runs.append(Figures.of(result))
         return list(self._groups).index(key)
 
@@ -162,7 +169,7 @@ def attack_title(config: dict[str, Any]) -> str:
         details = [f"T = {config['T']:,}"] + [f"{config['init']} start"] * (config["init"] != "black")
         details += [f"{config['levels']} levels" if config["levels"] else "continuous"] * (config["levels"] != 256)
     details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
-    details += ["screened"] * bool(config.get("screened"))
+    details += ["screened"] * bool(config.get("screened")) + ["stopped early"] * bool(config["stopped"])
     return f"{TITLES[config['attack']]} ({', '.join(details)})"
 
 

@@ -76,10 +76,9 @@ class PhotoCounts(_Counts):
     def tables(self) -> list[Table]:
         cells = list(self._matrix())
         tables = [self._square(cells, attack, kind) for attack in self._attacks for kind in ("untargeted", "targeted")]
-        chance = 4 / (len(self.labels) - 1)
-        note = f"The paper has about 60% in the top 3 and 71% in the top 5, where chance gives {min(chance, 1):.1%}."
+        paper = "The paper has about 60% in the top 3, and 71% in the top 5. Chance would put 0.4% in the top 5."
         title = "Untargeted transfers: the victim's rank of the wrong class, on the clean photograph"
-        tables.append(Table(title, list(self._ranks()), [note]))
+        tables.append(Table(title, list(self._ranks()), [paper] * (self.offset is not None)))
         if self.offset is not None:
             rows = [self._collection(hierarchy.collection(name), self._untargeted) for name in _SHOWN]
             title = "Untargeted transfers that stay inside the photograph's collection"

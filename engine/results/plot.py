@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from ..kernels.pixel import whole_number
-from ..models.labels import printable, resolve_targets
+from ..models.labels import as_list, printable, resolve_targets
 from .groups import Group, Pool, Runs
 from .pictures import FOOLED, NOT_FOOLED, to_picture
 from .result import Result
 from .summary import class_title, tiles_of
+
+OneRun = Result | str | os.PathLike[str]
 
 _NAMED_CLASSES = 30  # the most that a heat map has room to name
 _DASHES = ("-", "--", "-.", ":")  # so that lines can be told apart in grey print
@@ -30,7 +33,7 @@ def curves(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
     lines: list[tuple[str, Group]] = []
     for name, given in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
         for group in (groups := Pool(given).groups()):
-            own = f"{name}{' (screened)' * bool(group.config.get('screened'))}"
+            own = f"{name}" + "".join(f" ({mark})" for mark in group.marks() if mark in ("screened", "stopped early"))
             lines.append(
                 (group.title if name is None else own if len(groups) == 1 else f"{name}: {group.title}", group)
             )
@@ -46,18 +49,18 @@ def heat_map(runs: Runs, ax: Axes | None = None) -> Figure:
 
 
 def progress(
-    result: Result, target: int | str | None = None, steps: Sequence[int] | None = None, figure: Figure | None = None
+    result: OneRun, target: int | str | None = None, steps: Sequence[int] | None = None, figure: Figure | None = None
 ) -> Figure:
     """One SPOOF climb at several steps; by default, the one that ends at the median confidence."""
-    moments = list(moments_of(result, target, steps))
+    moments = list(moments_of(_loaded(result), target, steps))
     figure = figure or _new_figure(_TILE_INCHES * len(moments), _TILE_INCHES + 0.7)
     figure.suptitle(_inert(moments[0]["title"]), fontsize="medium")
     return _draw_tiles(figure, moments, len(moments))
 
 
-def gallery(result: Result, count: int = 20, columns: int = 5, figure: Figure | None = None) -> Figure:
+def gallery(result: OneRun, count: int = 20, columns: int = 5, figure: Figure | None = None) -> Figure:
     """The first `count` images, captioned in green where the target is top-1."""
-    tiles = tiles_of(result, whole_number("count", count, 1, 400))
+    tiles = tiles_of(_loaded(result), whole_number("count", count, 1, 400))
     columns = min(whole_number("columns", columns, 1), len(tiles))
     figure = figure or _new_figure(_TILE_INCHES * columns, (_TILE_INCHES + 0.4) * math.ceil(len(tiles) / columns))
     return _draw_tiles(figure, tiles, columns)
@@ -123,7 +126,7 @@ def moments_of(result: Result, target: int | str | None, steps: Sequence[int] | 
         row = result.targets.tolist().index(index)
     result.images_at(0, [row])  # refuses a run that cannot be replayed
     known, last = result.history.steps, int(result.queries[row])
-    wanted = [round(last * share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else steps
+    wanted = [round(last * share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else as_list(steps)
     places = {int((known <= whole_number("a step", step, 0, int(known[-1]))).sum()) - 1 for step in wanted}
     if steps is None:
         places = {*places, int((known < last).sum())}
@@ -138,6 +141,12 @@ def moments_of(result: Result, target: int | str | None, steps: Sequence[int] | 
             "caption": f"step {step:,}\n{confidence:.2%}",
             "success": bool(result.history.success[row, place]),
         }
+
+
+def _loaded(run: OneRun) -> Result:
+    if not isinstance(run, Result | str | os.PathLike):
+        raise SpoofError(f"this figure takes one Result or its folder, not a {type(run).__name__}")
+    return run if isinstance(run, Result) else Result.load(run)
 
 
 def _draw_tiles(figure: Figure, tiles: list[dict[str, Any]], columns: int) -> Figure:

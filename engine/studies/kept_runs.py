@@ -52,9 +52,7 @@ def folder_name(title: str, *decided_by: Any) -> str:
 
 
 def model_folder(classifier: Classifier) -> str:
-    size = max(map(abs, classifier.sample_scores)) or 1  # these stand for its code, coarsely: machines round apart
-    sample = [f"{size:.2g}", *(round(50 * score / size) for score in classifier.sample_scores)]
-    return folder_name(Path(classifier.name).name, classifier.describe(), classifier.labels, sample)
+    return folder_name(Path(classifier.name).name, classifier.describe(), classifier.labels, classifier.fingerprint)
 
 
 def attack_folder(title: str, attack: str, options: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from ..attacks.record import environment
 from ..attacks.run import Run, device_for
 from ..attacks.signals import HeldSignals
 from ..errors import SpoofError
-from ..evaluate.gradient import Gradient
+from ..evaluate.gradient import Gradient, check_request
 from ..evaluate.job import Job
 from ..kernels.dispatch import ceil_div
 from ..results.checkpoint import Saved
@@ -81,8 +81,14 @@ class PhotoStudy:
         expected = min(len(book.kept), plan.limit or len(book.kept)) // run.workers.count + 1
         expected *= 1 + _CHECKS_A_SOURCE * len(plan.sources) * len(plan.methods)
         self._panel.open(scope, run.options.device, expected, plan.batch_size)
-        for source in plan.sources:  # refuse a model with no gradients before any long work
-            Gradient(self._job(source, 2, 1), sample, "reference")
+        for job in (self._job(source, 2, 1) for source in plan.sources):  # refuse before any long work
+            try:
+                Gradient(job, sample, "reference")
+            except SpoofError as error:
+                raise SpoofError(
+                    f"{error}. To keep it as a victim only, name the other models as the sources"
+                ) from error
+            check_request(job.classifier, job.device, plan.backend, plan.precision)
         self._held, finished = (
             HeldSignals(*[signal.SIGINT, signal.SIGTERM] * (run.options.checkpoint is not None)),
             False,

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import logging
 import math
 import os
 import warnings
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from ..errors import SpoofError
 from ..models.classifier import summarise_model
 from ..models.labels import printable, short_name
+from ..results.checkpoint import CHECKPOINT_FILE
 from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, writing_to
 from ..results.groups import Group, Pool, comparison, each_result
 from ..results.page import data_address, image_address, render
@@ -24,6 +26,8 @@ from ..results.summary import records
 from ..results.table import Table
 from ..results.transfer import Transfer
 from ..store import check_writable
+
+logger = logging.getLogger("engine")
 
 _GALLERY_A_GROUP = 1_000  # images: runs are added whole until a group has this many
 _GALLERY_BYTES = 60_000_000
@@ -71,7 +75,9 @@ def report(
 def _checked_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
     """An earlier report can be made again, so only another kind of file is protected."""
     path = Path(out).expanduser()
-    path = path / "report.html" if path.is_dir() else path
+    path = path / "report.html" if path.is_dir() or not (path.suffix or path.exists()) else path
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise SpoofError(f"the report is a web page, so its name must end in .html, not {path.name}")
     check_writable(path.parent)
     if path.is_file() and not overwrite:
         with path.open("rb") as file:
@@ -86,7 +92,10 @@ def _sorted_out(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
     for entry in entries:
         if isinstance(entry, str | os.PathLike):
             saved, transfers = find_saved(entry, RESULT_FILE), find_saved(entry, TRANSFER_FILE)
-            if not saved and not transfers:
+            finished = {file.parent for file in (*saved, *transfers)}
+            for folder in sorted({file.parent for file in find_saved(entry, CHECKPOINT_FILE)} - finished):
+                logger.warning("Left out %s, which is unfinished: its own command resumes it.", folder)
+            if not finished:
                 raise SpoofError(f"there is no saved result or transfer study in or under {entry}")
             results += saved
             studies += map(Transfer.load, transfers)

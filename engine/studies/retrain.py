@@ -32,13 +32,14 @@ from ..results.result import Result
 from .kept_runs import ATTACKS, alone, attack_folder, keep_run, model_folder, quiet_runs, run_whole
 from .last_layer import Layer, train_layer
 from .photos import Photos, PhotoSource, check_agreement, open_photos
-from .photos.mnist import holds_mnist, read_mnist
+from .photos.mnist import holds_mnist
 
 logger = logging.getLogger("engine")
 
 FIRST_FOOLING_SEED = 1_000  # clear of the seeds that test the retrained model
 FOOLING_LABEL = "fooling"
 WHOLE_LAYER = "the last layer"
+_POOR_ACCURACY = 0.3
 _READ_AT_ONCE = 256
 
 
@@ -137,15 +138,24 @@ class Retrainer:
             require_memory(4 * count * self._head.weight.shape[1], f"the features of {count:,} images")
             self._score = Scorer(self._head.features(), self._device, count or 100_000, batch_size)
             self._before = Layer(self._head.weight, self._head.bias)
-            self._natural, self._labels = self._features_of(sources[0])
-            self._validation, self._answers = (
-                self._features_of(sources[1]) if sources[1:] else (self._natural, self._labels)
-            )
+            parts = [self._features_of(photos) for photos in sources]
+            self._natural, self._labels, hashes = parts[0]
+            self._validation, self._answers, held_hashes = parts[-1]
             self._rows, self._held = (
                 torch.arange(len(labels), device="cpu") for labels in (self._labels, self._answers)
             )
             if share:
                 self._rows, self._held = self._split(self._shuffled(len(self._labels)), share, "natural")
+        twins = torch.isin(hashes[self._rows], held_hashes[self._held])
+        if twins.all():
+            raise SpoofError("every natural image is also among those held out for validation")
+        if twins.any():
+            logger.warning("Not training on %d images that are also held out for validation.", int(twins.sum()))
+        self._rows = self._rows[~twins]
+        if (accuracy := self._accuracy(self._before)) < _POOR_ACCURACY:
+            logger.warning(
+                "%s gets only %.0f%% right: check the labels and preprocessing.", classifier.name, 100 * accuracy
+            )
 
     def fit(self, results: Iterable[Result], held_out: float, epochs: int) -> Classifier:
         fooling, unseen, attacks = self._fooling_features(results, held_out)
@@ -178,7 +188,9 @@ class Retrainer:
         with isolated(), arithmetic(self._device):
             yield
 
-    def _features_of(self, photos: Photos) -> tuple[Tensor, Tensor]:
+    def _features_of(self, photos: Photos) -> tuple[Tensor, Tensor, Tensor]:
+        """With the labels, and a hash of each image."""
+        hashes: list[int] = []
         features, labels, done = self._before.weight.new_empty((photos.count or 0, self._before.weight.shape[1])), [], 0
         with contextlib.closing(progress_bar(self._progress, photos.count or 0, unit="images")) as bar:
             for batch in photos.stream(_READ_AT_ONCE if self._device.type == "cuda" else 32):
@@ -187,11 +199,12 @@ class Retrainer:
                     features = torch.cat([features, features.new_empty((end, features.shape[1]))])
                 features[done:end] = self._finite(self._score(unpack(batch.images.to(self._device))))
                 labels.append(batch.labels)
+                hashes += (hash(image.tobytes()) for image in batch.images.numpy())
                 bar.update(end - done)
                 done = end
         every = torch.cat(labels)
         check_agreement(every, self._before.predict(features[:done]), self._classifier.name)
-        return features[:done], every
+        return features[:done], every, torch.tensor(hashes, device="cpu")
 
     def _finite(self, features: Tensor) -> Tensor:
         if not features.isfinite().all():
@@ -237,13 +250,16 @@ def open_natural(
         Path(given).expanduser().resolve() for given in (natural, validation) if isinstance(given, str | os.PathLike)
     ]
     if isinstance(validation, str | os.PathLike | None) and folders and holds_mnist(folders[-1]):
-        validation = read_mnist(folders[-1], train=False)
+        validation = folders[-1]
     elif validation is natural or (len(folders) == 2 and folders[0] == folders[1]):
         raise SpoofError("the validation images are the natural ones: give others, or a share of those to hold out")
     validation = 0.1 if validation is None else validation
     share = _share("validation", validation) if isinstance(validation, numbers.Real) else 0
     given: list[Any] = [natural] if share else [natural, validation]
-    sources = [open_photos(source, classifier.input_shape, classifier.natural_labels) for source in given]
+    sources = [
+        open_photos(source, classifier.input_shape, classifier.natural_labels, training=not n)
+        for n, source in enumerate(given)
+    ]
     if not all(photos.labelled for photos in sources):
         raise SpoofError("natural images need labels: a folder for each class, or a Dataset of (image, label) pairs")
     return sources, share

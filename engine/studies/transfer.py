@@ -16,7 +16,6 @@ from ..attacks.pgd import PGD
 from ..attacks.record import environment
 from ..attacks.run import CheckpointLike, Options, open_run
 from ..errors import SpoofError
-from ..evaluate.gradient import check_request
 from ..kernels.draw import MAX_SEED
 from ..kernels.pixel import whole_number
 from ..models.classifier import Model
@@ -67,8 +66,6 @@ def transfer(
     plan = Plan(methods, _sources(sources, panel.names), limit, seed, backend, precision, batch_size)
     options = Options(device=device, checkpoint=checkpoint, progress=progress, distributed=distributed)
     with open_run(panel.classifiers[plan.sources[0]], options) as run, contextlib.ExitStack() as scope:
-        for source in plan.sources:
-            check_request(panel.classifiers[source], run.device, backend, precision)
         photos = open_photos(images, panel.shape, panel.labels if labelled else None)  # type: ignore[arg-type]
         return PhotoStudy(run, panel, photos, plan).perform(scope)
 

@@ -22,7 +22,7 @@ def _file(folder: Path, stem: str) -> Path | None:
 
 
 def holds_mnist(folder: Path) -> bool:
-    return _file(folder, "train-images-idx3-ubyte") is not None
+    return any(_file(folder, f"{part}-images-idx3-ubyte") for part in ("train", "t10k"))
 
 
 def read_mnist(folder: Path, train: bool) -> TensorDataset:

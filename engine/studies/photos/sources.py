@@ -56,13 +56,15 @@ class Photos(abc.ABC):
             yield self.read(every[first : first + size])
 
 
-def open_photos(source: PhotoSource, shape: tuple[int, ...], labels: Sequence[str] | None) -> Photos:
-    """`labels` are the model's class names. With None, the images are taken to have no labels."""
+def open_photos(
+    source: PhotoSource, shape: tuple[int, ...], labels: Sequence[str] | None, training: bool = False
+) -> Photos:
+    """`labels` are the model's class names; with None, the images have none. `training` picks MNIST's split."""
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         if not holds_mnist(folder):
             return _Folder(folder, shape, labels)
-        source = read_mnist(folder, train=True)
+        source = read_mnist(folder, train=training)
     return _Dataset(source, shape, labels)
 
 
