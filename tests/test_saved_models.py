@@ -61,3 +61,15 @@ def test_a_file_can_name_only_tensor_operations(step, tmp_path):
     write_store(file, "classifier", tensors, notes | {"steps": [*notes["steps"], step]})
     with pytest.raises(SpoofError, match="not a model that can be run"):
         engine.Classifier(tmp_path)
+
+
+def test_a_saved_transformer_keeps_its_own_path(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.models.VisionTransformer(16, 4, num_classes=5, embed_dim=32, depth=2, num_heads=2)
+    engine.Classifier(model, (3, 16, 16)).save(tmp_path)
+    before, after = (
+        engine.spoof(given, 40, targets=[1], screen=True, device="cpu")
+        for given in (engine.Classifier(model, (3, 16, 16)), tmp_path)
+    )
+    assert after.images.equal(before.images)
+    assert after.accepted > 0

@@ -34,10 +34,10 @@ class Layer(NamedTuple):
 def train_layer(
     start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, **options: Any
 ) -> tuple[Layer, bool, int]:
-    """On `natural[rows]`, and on `fooling` as the last class. With it, whether the old rows changed, and a count
-    of the natural images that were trained on.
+    """On `natural[rows]`, and on `fooling` as the last class.
 
-    The rows change unless the natural images are few, or some of those, set aside, shows that it costs accuracy.
+    The old rows change too, unless the natural images are few, or some that are set aside show that it costs accuracy.
+    Returns the layer, whether they changed, and how many natural images it was trained on.
     """
     natural_classes = len(start.bias) - 1
     if labels[rows].bincount(minlength=natural_classes).min() < _WHOLE_LAYER_FROM:
@@ -86,7 +86,7 @@ def _descend(
     centre, axes = _principal_axes(sample := torch.cat(samples))
     fixed = Layer(start.weight.to(device, copy=True), start.bias.to(device, copy=True))
     _aim_last_row_(fixed, axes, *samples)
-    old, new = (sample.new_zeros((count, width + 1)) for count in (classes - 1, 1))
+    old, new = (sample.new_zeros((size, width + 1)) for size in (classes - 1, 1))
     rate = _RATE / width**0.5
     groups = [{"params": [new], "lr": rate, "weight_decay": _NEW_ROW_DECAY}]
     groups += [{"params": [old], "lr": rate * old_share, "weight_decay": _PRIOR / count}] * bool(old_share)

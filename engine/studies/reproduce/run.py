@@ -20,7 +20,7 @@ from ...results.table import Seconds, Table, as_text, write_csv
 from ...store import check_writable, digest_of
 from ..kept_runs import folder_name, is_finished, keep_run, quiet_runs
 from ..report import report
-from ..retrain import Retrainer, check_retrainable, open_natural
+from ..retrainer import Retrainer, check_retrainable, open_natural
 from .estimate import seconds_left
 from .grid import Line, Narrowing, Series, lay_out
 from .paper import EXPERIMENTS
