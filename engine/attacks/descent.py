@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
-from ..evaluate.gradient import Gradient
+from ..evaluate.gradient import SAMPLE_SIZE, Gradient
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
 from ..kernels.dispatch import adopt
@@ -108,7 +108,7 @@ def attack_images(
         clean = _checked_images(images, classifier)
         classes = _one_each(targets if targeted else labels, len(clean), classifier)
         job = Job(classifier, run.device, len(clean), method.iterations, batch_size)
-        gradient = Gradient(job, _floats(clean[:2], run.device), backend, precision)
+        gradient = Gradient(job, _floats(clean[:SAMPLE_SIZE], run.device), backend, precision)
         made = torch.empty(clean.shape, dtype=torch.float32, device="cpu")
         logits = torch.empty((len(clean), classifier.num_classes), dtype=torch.float32, device="cpu")
         before = torch.empty_like(classes)

@@ -29,6 +29,8 @@ _WORTH_COMPILING = {"cpu": torch.inf, "cuda": 4e15}  # on a CPU, the compiled pa
 _WORTH_BF16 = 5e7  # multiply-adds an image
 _LEAST_COSINE = {"fp32": 0.999, "tf32": 0.9, "bf16": 0.85}  # with the plain model's gradient
 
+SAMPLE_SIZE = 4
+
 Pull = Callable[[Tensor], Tensor]
 Forward = Callable[[Tensor], Tensor]
 
@@ -37,9 +39,9 @@ class Gradient:
     """Use it inside `isolated()` and `evaluating(classifier.model)`. `job.rows × job.steps` is the work ahead."""
 
     def __init__(self, job: Job, sample: Tensor, backend: str = "auto", precision: str = "auto") -> None:
-        """`sample` has an image or two like those to come, on which a fast path is checked."""
+        """`sample` has a few images like those to come, on which a fast path is checked."""
         check_request(job.classifier, job.device, backend, precision)
-        self._job, self._sample = job, sample[:2].to(job.device)
+        self._job, self._sample = job, sample[:SAMPLE_SIZE].to(job.device)
         self.batch_size = min(job.rows, job.batch_size or _usual_batch(job))
         self._use(Route("reference", "fp32"), job.network)
         self._truth = self._plain_gradient()
@@ -86,7 +88,7 @@ class Gradient:
     def _probe(self) -> Tensor:
         logits, pull = self(self._sample[: self.batch_size])
         weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return pull((weights - weights.mean(1, keepdim=True)).to(logits.device)).flatten()
+        return pull((weights - weights.mean(1, keepdim=True)).to(logits.device)).flatten(1)
 
     def _plain_gradient(self) -> Tensor:
         refusal = f"PGD and CW need gradients, and {self._job.classifier.name} gives none"
@@ -117,7 +119,9 @@ class Gradient:
                 if self.batch_size // 2 < len(self._sample):
                     raise
                 self.shrink()
-        cosine = float(F.cosine_similarity(gradient.double(), self._truth.double(), dim=0, eps=1e-60))
+        # The median: some photographs' gradients are so unstable that any rounding turns them.
+        cosines = F.cosine_similarity(gradient.double(), self._truth.double(), dim=1, eps=1e-60)
+        cosine = float(cosines[self._truth.any(1)].quantile(0.5))
         if not cosine >= _LEAST_COSINE[route.precision]:
             raise SpoofError(f"they have a cosine of only {cosine:.3f} with the plain model's")
 

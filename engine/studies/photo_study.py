@@ -18,7 +18,7 @@ from ..attacks.record import environment
 from ..attacks.run import Run, device_for
 from ..attacks.signals import HeldSignals
 from ..errors import SpoofError
-from ..evaluate.gradient import Gradient, check_request
+from ..evaluate.gradient import SAMPLE_SIZE, Gradient, check_request
 from ..evaluate.job import Job
 from ..kernels.dispatch import ceil_div
 from ..results.checkpoint import Saved
@@ -163,8 +163,10 @@ class PhotoStudy:
     def _attack_cell(self, attack: int, source: int, pending: Tensor, kept: Tensor) -> None:
         book, method, workers = self._book, self._plan.methods[attack], self._run.workers
         job = self._job(source, len(kept), method.iterations)
-        gradient = Gradient(job, unpack(book.read(kept[:2])[0].images), self._plan.backend, self._plan.precision)
-        self._notes["routes"][f"{method.name} on {self._panel.names[source]}"] = str(gradient.route)
+        gradient = Gradient(job, unpack(book.read(kept[:SAMPLE_SIZE])[0].images), self._plan.backend, self._plan.precision)
+        routes, cell_name = self._notes["routes"], f"{method.name} on {self._panel.names[source]}"
+        earlier = routes.get(cell_name, str(gradient.route)).split(", ")  # a resumed study may take another
+        routes[cell_name] = ", ".join(dict.fromkeys([*earlier, str(gradient.route)]))
 
         def attack_batch(rows: Tensor) -> dict[str, Tensor]:
             clean, before = unpack(book.read(rows)[0].images.to(job.device)), self._progress.n
