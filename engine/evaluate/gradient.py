@@ -1,6 +1,7 @@
 """A model's logits with their gradient by the image, and never by the weights."""
 
 import logging
+import math
 from collections.abc import Callable
 
 import torch
@@ -152,7 +153,9 @@ def check_request(classifier: Classifier, device: torch.device, backend: str, pr
 
 def _routes(job: Job, backend: str, precision: str) -> list[Route]:
     """Those to try, the fastest first."""
-    plain, work, kind = Route("reference", "fp32"), job.multiply_adds * job.rows * job.steps, job.device.type
+    # A depthwise network has few multiply-adds for its time, which goes on moving its maps.
+    cost = max(job.multiply_adds, 5_000 * math.prod(job.classifier.input_shape))
+    plain, work, kind = Route("reference", "fp32"), cost * job.rows * job.steps, job.device.type
     free = backend == "auto" and precision in ("auto", "fp32")
     if backend == "reference" or job.classifier.opaque or (free and work < _WORTH_FOLDING[kind]):
         return [plain]
