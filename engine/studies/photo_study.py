@@ -163,7 +163,9 @@ class PhotoStudy:
     def _attack_cell(self, attack: int, source: int, pending: Tensor, kept: Tensor) -> None:
         book, method, workers = self._book, self._plan.methods[attack], self._run.workers
         job = self._job(source, len(kept), method.iterations)
-        gradient = Gradient(job, unpack(book.read(kept[:SAMPLE_SIZE])[0].images), self._plan.backend, self._plan.precision)
+        gradient = Gradient(
+            job, unpack(book.read(kept[:SAMPLE_SIZE])[0].images), self._plan.backend, self._plan.precision
+        )
         routes, cell_name = self._notes["routes"], f"{method.name} on {self._panel.names[source]}"
         earlier = routes.get(cell_name, str(gradient.route)).split(", ")  # a resumed study may take another
         routes[cell_name] = ", ".join(dict.fromkeys([*earlier, str(gradient.route)]))
