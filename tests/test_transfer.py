@@ -70,7 +70,9 @@ def test_with_no_labels_it_keeps_what_the_models_agree_on(models):
     assert set(study.records["events"][:, 2].tolist()) == {1}
 
 
-def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monkeypatch):
+def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     options = SMALL | {
         "attacks": ["pgd", "cw"],
         "cw": {"steps": 15, "searches": 1, "learning_rate": 0.5, "constant": 10},

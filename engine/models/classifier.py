@@ -225,7 +225,7 @@ class Classifier:
         except Exception as error:
             raise _FailedCall(
                 f"{self.name} failed on images shaped {self.input_shape}; if it takes another shape, "
-                f"give Classifier input_shape=(C, H, W). "
+                f"pass input_shape=(C, H, W) to Classifier. "
                 f"{type(error).__name__}: {cause_of(error, 200)}"
             ) from error
 

@@ -98,7 +98,7 @@ def draw_heat_map(group: Group, ax: Axes) -> Figure:
     )
     extent = (0, end, len(classes) - 0.5, -0.5)
     shown = ax.imshow(
-        confidence[:, columns.clamp(min=0)], vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+        confidence[:, columns.clamp(min=0)].numpy(), vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
     )
     if len(classes) <= _NAMED_CLASSES:
         ax.set_yticks(range(len(classes)), [_inert(class_title(group.labels, c)) for c in classes], fontsize="x-small")
