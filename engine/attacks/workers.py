@@ -80,7 +80,9 @@ def launched(device: str | None) -> Iterator[bool]:
     # One worker may retrain, or run CW, for hours while the others wait. torchrun ends them all if one dies.
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(days=7))
     yield True
-    dist.destroy_process_group()  # not after an error, when it could wait for a worker that is gone
+    # Not after an error, when these could wait for a worker that is gone.
+    dist.barrier()  # a worker that exits straight after an exchange can abort, and end the first as it saves
+    dist.destroy_process_group()
 
 
 def _as_tensor(data: bytes) -> Tensor:
