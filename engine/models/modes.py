@@ -7,15 +7,17 @@ import io
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import SpoofError, cause_of
 
 CPU = torch.device("cpu")
+_HOOKING_LIBRARIES = ("torch.", "transformers.")
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -36,22 +38,43 @@ def tensors_of(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
+def attribute_tensors(module: nn.Module) -> list[Tensor]:
+    """Those kept as plain attributes, or in their lists and dicts. `Module.to` leaves them behind."""
+    registered = set(map(id, tensors_of(module)))
+    leaves = tree_leaves([vars(part) for part in module.modules()])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and id(leaf) not in registered]
+
+
+def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The forward hooks that the user added, which may keep state in Python. The libraries' keep none."""
+    tables = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    for part in module.modules():
+        tables += [part._forward_pre_hooks, part._forward_hooks]
+    hooks = [hook for table in tables for hook in table.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HOOKING_LIBRARIES)]
+
+
 def converted(module: nn.Module, device: torch.device, dtype: torch.dtype, private: bool = False) -> nn.Module:
     """The module on that device and in that type: itself if it already is, else a copy.
 
     A `private` copy shares the weights' memory, but they can be rebound without touching the original.
     """
+    tensors = [*tensors_of(module), *attribute_tensors(module)]
+    # An attribute in another type than the weights' is meant to be in it.
+    weight_types = {tensor.dtype for tensor in tensors_of(module)} or {torch.float32}
 
     def wanted(tensor: Tensor) -> torch.dtype:
-        return dtype if tensor.is_floating_point() else tensor.dtype
+        return dtype if tensor.is_floating_point() and tensor.dtype in weight_types else tensor.dtype
 
     def fits(tensor: Tensor) -> bool:  # export cannot trace tensors made in inference mode
         return tensor.device == device and tensor.dtype == wanted(tensor) and not tensor.is_inference()
 
-    if not private and all(map(fits, tensors_of(module))):
+    if not private and all(map(fits, tensors)):
         return module
-    replacements: dict[int, Any] = {}
-    for tensor in tensors_of(module):
+    # What a hook records must reach the user's own object, unless that is a part of the model.
+    recorders = [getattr(hook, "__self__", hook) for hook in own_hooks(module)]
+    replacements: dict[int, Any] = {id(entry): entry for entry in recorders if not isinstance(entry, nn.Module)}
+    for tensor in tensors:
         moved = tensor.detach().to(device, wanted(tensor), copy=tensor.is_inference())
         replacements[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
     try:
@@ -91,6 +114,10 @@ def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
     switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul]
     switches += [backends.cudnn.conv, backends.cudnn.rnn]
     with contextlib.ExitStack() as restore:
+        # torch.export unsets the switches, and an unset one inherits a wider choice of TF32.
+        for wider in (backends, backends.cudnn):
+            restore.callback(setattr, wider, "fp32_precision", wider.fp32_precision)
+            wider.fp32_precision = "none"
         for switch in switches:
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
         # torch keeps older flags beside these. Its compiler reads them, which raises if the two disagree.
@@ -103,8 +130,6 @@ def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
             with contextlib.suppress(RuntimeError):
                 restore.callback(set_cudnn, backends.cudnn.allow_tf32)
             set_cudnn(tf32)
-            for switch in switches[-2:]:  # or they would inherit a global choice of TF32
-                switch.fp32_precision = "tf32" if tf32 else "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
 

@@ -55,16 +55,21 @@ class OnnxModel:
         """A call that runs the model on a batch from `allocate` and writes that output into `scores`."""
         size = self.fixed_batch or len(batch)
         place = (self.device.type, self.device.index or 0)
-        bindings = []
-        for images, rows in zip(self._as_stored(batch).split(size), scores.split(size), strict=True):
+        parts = list(zip(self._as_stored(batch).split(size), scores.split(size), strict=True))
+
+        def bound(images: Tensor, rows: Tensor) -> Any:
             binding = self._session.io_binding()
             binding.bind_input(self._input, *place, _NUMPY_TYPES[images.dtype], images.shape, images.data_ptr())
             binding.bind_output(output, *place, _NUMPY_TYPES[rows.dtype], rows.shape, rows.data_ptr())
-            bindings.append(binding)
+            return binding
+
+        bindings = [bound(*part) for part in parts]
 
         def run() -> None:
             if self._stream:
-                self._stream.wait_stream(torch.cuda.current_stream(self.device))
+                # An input that a node reads on the CPU is copied there when it is bound, and not by a run.
+                torch.cuda.current_stream(self.device).synchronize()
+                bindings[:] = [bound(*part) for part in parts]
             for binding in bindings:
                 self._session.run_with_iobinding(binding, self._options)
             if self._stream:
