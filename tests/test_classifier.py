@@ -177,7 +177,7 @@ def test_a_users_own_checkpoint(save, tmp_path):
 
 def test_a_checkpoint_must_be_complete_and_hold_no_objects(tmp_path):
     state = build_lenet().state_dict()
-    torch.save({"state_dict": state, "args": argparse.Namespace()}, tmp_path / "objects.pt")
+    torch.save({"state_dict": state, "args": argparse.FileType()}, tmp_path / "objects.pt")
     del state["head.bias"]
     torch.save(state, tmp_path / "partial.pt")
     for name, message in (

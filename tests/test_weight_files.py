@@ -1,0 +1,133 @@
+"""Checkpoints as training scripts write them."""
+
+import argparse
+import collections
+import datetime
+import pathlib
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+from torch import nn
+
+from engine import Classifier, SpoofError
+from engine.models.lenet import build_lenet
+from engine.models.weights import load_weights
+
+
+def network(blocks=1):
+    features = nn.Sequential(*(layer for _ in range(blocks) for layer in (nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))))
+    net = nn.Sequential(collections.OrderedDict(features=features, flat=nn.Flatten(), head=nn.Linear(8, 3)))
+    net(torch.rand(4, 2, 2, 2))  # moves the running statistics
+    return net.eval()
+
+
+def under(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def assert_loads(path, net, into=None):
+    model, images = into or network(), torch.rand(3, 2, 2, 2)
+    load_weights(model, pathlib.Path(path))
+    assert torch.equal(model(images), net(images))
+
+
+LAYOUTS = {
+    "a prefix of several parts": lambda s: under("learner.student.module.", s),
+    "beside a loss's weights": lambda s: {"state_dict": under("cnn.", s) | {"criterion.weight": torch.ones(3)}},
+    "under unusual keys": lambda s: {"run": {"best": s}, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}},
+    "in a tuple": lambda s: (s, 12),
+    "wrappers inside": lambda s: {k.replace("features.", "features.module._orig_mod."): v for k, v in s.items()},
+    "numbers among the tensors": lambda s: {**s, "epoch": 3, "accuracy": np.float32(0.5)},
+    "without step counts": lambda s: {k: v for k, v in s.items() if "num_batches" not in k},
+    "beside a wider teacher": lambda s: {"student": s, "teacher": {k: torch.zeros(9) for k in s}},
+    "beside settings": lambda s: {
+        "model": s,
+        "args": argparse.Namespace(data=pathlib.Path("data"), sizes=range(3), mean=np.ones(3)),
+        "history": collections.defaultdict(list, loss=[np.float64(1), np.int64(2), np.bool_(True)]),
+        "generator": np.random.get_state(),
+        "date": datetime.datetime.now(datetime.UTC),
+        "version": torch.__version__,
+    },
+}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_weights_are_found(layout, zipped, tmp_path):
+    net = network()
+    torch.save(LAYOUTS[layout](net.state_dict()), tmp_path / "saved.pt", _use_new_zipfile_serialization=zipped)
+    assert_loads(tmp_path / "saved.pt", net)
+
+
+def test_a_wrapped_model_takes_plain_weights(tmp_path):
+    net, wrapped = network(), network()
+    wrapped.features = nn.Sequential(collections.OrderedDict(module=wrapped.features))
+    save_file(net.state_dict(), tmp_path / "saved.safetensors")
+    assert_loads(tmp_path / "saved.safetensors", net, wrapped)
+
+
+@pytest.mark.parametrize(
+    ("layout", "places"),
+    [
+        (lambda a, b: {"model": a, "model_ema": under("module.", b)}, ("model", "model_ema.module")),
+        (lambda a, b: {"state_dict": under("net.", a) | under("ema.", b)}, ("state_dict.net", "state_dict.ema")),
+        (lambda a, b: a | under("module.", b), (".", "module")),
+    ],
+)
+def test_two_sets_of_weights_are_listed_and_either_can_be_named(layout, places, tmp_path):
+    nets, path = (network(), network()), tmp_path / "saved.pt"
+    torch.save(layout(*(net.state_dict() for net in nets)), path)
+    with pytest.raises(SpoofError, match=f"under '{places[0]}', '{places[1]}': .*weights="):
+        load_weights(network(), path)
+    for place, net in zip(places, nets, strict=True):
+        assert_loads(f"{path}:{place}", net)
+    with pytest.raises(SpoofError, match="not under 'other'"):
+        load_weights(network(), pathlib.Path(f"{path}:other"))
+
+
+def test_the_place_is_part_of_the_option(tmp_path):
+    net, digits = build_lenet(), torch.rand(2, 1, 28, 28)
+    torch.save({"model": build_lenet().state_dict(), "ema": net.state_dict()}, tmp_path / "saved.pt")
+    torch.testing.assert_close(Classifier("lenet", weights=f"{tmp_path}/saved.pt:ema")(digits), net(digits))
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (lambda: under("net.", network(blocks=2).state_dict()), r"Unexpected.*features\.2\.weight"),
+        (lambda: under("net.", network().features.state_dict(prefix="features.")), r"Missing.*head\.weight"),
+        (lambda: {"other.weight": torch.ones(2)}, "no state dict of this model"),
+        (network, r"pickled objects \(torch\.nn\..*Sequential\)"),
+    ],
+)
+def test_another_models_file_is_refused(saved, message, tmp_path):
+    torch.save(saved(), tmp_path / "saved.pt")
+    with pytest.raises(SpoofError, match=message):
+        load_weights(network(), tmp_path / "saved.pt")
+
+
+def test_layers_that_ask_for_their_version_load(tmp_path):
+    net, model = torchvision.models.mnasnet0_5(num_classes=2), torchvision.models.mnasnet0_5(num_classes=2)
+    torch.save(net.state_dict(), tmp_path / "saved.pt")
+    load_weights(model, tmp_path / "saved.pt")
+    torch.testing.assert_close(model.state_dict(), net.state_dict())
+
+
+def test_no_code_runs_and_torchs_allowed_names_are_as_they_were(tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    net = network()
+    torch.save({"model": net.state_dict(), "args": argparse.Namespace(hook=Writes())}, tmp_path / "code.pt")
+    torch.save({"model": net.state_dict(), "best": np.float64(1)}, tmp_path / "plain.pt")
+    with torch.serialization.safe_globals([argparse.Namespace, np.dtype]):
+        before = set(torch.serialization.get_safe_globals())
+        with pytest.raises(SpoofError, match="could run code"):
+            load_weights(net, tmp_path / "code.pt")
+        assert_loads(tmp_path / "plain.pt", net)
+        assert set(torch.serialization.get_safe_globals()) == before
+    assert not (tmp_path / "ran").exists()
