@@ -59,3 +59,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if __name__ == "engine":
+    from .import_names import take_alias
+
+    take_alias()

@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-SOURCES = ("engine", "kernels", "csrc", "bindings", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md")
+SOURCES = (
+    "engine",
+    "spoof_engine",
+    "kernels",
+    "csrc",
+    "bindings",
+    "setup.py",
+    "pyproject.toml",
+    "MANIFEST.in",
+    "README.md",
+)
 QUICK_BUILD = os.environ | {"SPOOF_OPTIMISATION": "-O0"}
 # Blocks the extras' packages, then runs the installed command.
 WITHOUT_EXTRAS = """

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import importlib.util
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -15,8 +14,10 @@ from torch import nn
 
 from ..errors import SpoofError, cause_of, require
 from . import lenet
+from .archives import refuse_model_archive
+from .factory import call_factory, is_classifier
 from .onnx import OnnxModel
-from .published import Facts, torchvision_facts
+from .published import BlueFirst, Facts, torchvision_facts
 from .saved import MODEL_FILE, read_model
 from .weights import load_weights
 
@@ -29,7 +30,7 @@ _PAPER_NAMES = {
     "vit-b/16": "vit_b_16",
     "vit-l/16": "vit_l_16",
 }
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 
 
 class DownloadError(SpoofError):
@@ -52,7 +53,7 @@ def load_model(name: str, weights: Path | None, num_classes: int | None) -> Load
     if weights is not None:
         if not isinstance(loaded.model, nn.Module):
             raise SpoofError(f"weights can be loaded only into a torch model, which {name} is not")
-        load_weights(loaded.model, weights)
+        load_weights(loaded.model.model if isinstance(loaded.model, BlueFirst) else loaded.model, weights)
         loaded.name = f"{loaded.name} with {weights.name}"
     if isinstance(loaded.model, nn.Module):
         loaded.model.eval()
@@ -65,7 +66,7 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
     if base.lower() == "lenet":
         return _lenet(variant, pretrained, head)
     if base.endswith(".py"):
-        return Loaded(_call_factory(Path(base).expanduser(), variant, head), f"{Path(base).name}:{variant}")
+        return _from_factory(Path(base).expanduser(), variant, head)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         if not path.is_file():
             raise SpoofError(f"the model file {path} does not exist")
@@ -74,6 +75,7 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
         if not pretrained:
             raise SpoofError(f"{name} has its own weights: leave out the others")
         return Loaded(read_model(file), file.absolute().parent.name)
+    refuse_model_archive(path)
     if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
         raise SpoofError(f"{name} holds weights, not a model: name the architecture and pass the file as weights")
     if (path / "config.json").is_file():
@@ -87,6 +89,13 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
     with _fetching(name):
         config = Path(require("huggingface_hub", "hub").hf_hub_download(name, "config.json"))
     return Loaded(_from_config(config, name, "hf-hub", pretrained, head), name)
+
+
+def _from_factory(file: Path, factory: str, head: dict[str, int]) -> Loaded:
+    made = call_factory(file, factory, head)
+    if is_classifier(made):
+        return Loaded(made.model, made.name, made.facts())
+    return Loaded(made, f"{file.name}:{factory}")
 
 
 @contextlib.contextmanager
@@ -127,6 +136,7 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
             if isinstance(layer, nn.Linear) and not layer.weight.any():
                 layer.reset_parameters()
         facts = torchvision_facts(model)
+        facts.outputs = "logits"  # SqueezeNet ends in a ReLU, so its own may look like probabilities
         facts.notice = None if pretrained else facts.notice
         return Loaded(model, f"{architecture}:{RANDOM}" if pretrained else architecture, facts)
     choices = models.get_model_weights(architecture).__members__
@@ -172,23 +182,4 @@ def _transformers_model(name: str, pretrained: bool, head: dict[str, int]) -> An
         model, report = classifiers.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill these at random
         raise SpoofError(f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:3])}")
-    return model
-
-
-def _call_factory(file: Path, factory: str, head: dict[str, int]) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"spoof_model_{file.stem}", file)
-    if not (factory and file.is_file() and spec and spec.loader):
-        raise SpoofError(f"{file} must exist, and be given as {file}:function, where that returns the model")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(file.parent))  # as for a script, so that it finds its neighbours
-    try:
-        spec.loader.exec_module(module)
-        made = getattr(module, factory)
-        model: Callable[..., Any] = made if isinstance(made, nn.Module) else made(**head)
-    except Exception as error:
-        raise SpoofError(f"{file}:{factory} failed with {type(error).__name__}: {cause_of(error)}") from error
-    finally:
-        sys.path.remove(str(file.parent))
-    if not callable(model):
-        raise SpoofError(f"{file}:{factory} returned a {type(model).__name__}, not a model")
     return model
