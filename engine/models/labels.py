@@ -3,7 +3,6 @@
 import difflib
 import functools
 import itertools
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError
 from ..kernels.pixel import whole_number
+from .label_files import read_label_file
+from .label_tables import ordered_names, rows_of_value
 
 IMAGENET_CLASSES = Path(__file__).parent / "data" / "imagenet.tsv"
 MAX_TARGETS = 1_000_000
@@ -41,24 +42,10 @@ def default_labels(classes: int, channels: int) -> list[str]:
 
 
 def read_labels(given: Labels) -> list[str]:
-    """Class names from a list, a mapping between indices and names (either way round), or a file of one."""
+    """Class names from a list, a mapping between indices and names (either way round), or a file."""
     if isinstance(given, str | os.PathLike):
-        try:
-            text = Path(given).read_text(encoding="utf-8-sig").strip()
-            listed = json.loads(text) if text.startswith(("{", '["', "[[", "[\n", "[ ")) else text.splitlines()
-        except (OSError, ValueError) as error:
-            raise SpoofError(f"cannot read class names from {given}, as UTF-8: {cause_of(error)}") from error
-        labels = [name.strip() for name in read_labels(listed)]
-        if "" in labels:
-            raise SpoofError(f"{given} has no name for class {labels.index('')}: remove the blank line, or fill it")
-        return labels
-    if isinstance(given, Mapping):
-        by_name = all(isinstance(value, int) for value in given.values())
-        by_index = {str(value if by_name else key): key if by_name else value for key, value in given.items()}
-        if missing := [index for index in range(len(given)) if str(index) not in by_index]:
-            raise SpoofError(f"labels must pair names with indices that count from 0, but have no {missing[0]}")
-        given = [by_index[str(index)] for index in range(len(given))]
-    return [", ".join(map(str, name)) if isinstance(name, list | tuple) else str(name) for name in given]
+        return read_label_file(Path(given))
+    return ordered_names(rows_of_value(given))
 
 
 def short_name(label: str) -> str:

@@ -41,8 +41,9 @@ def imagenet_offset(labels: Sequence[str]) -> int | None:
 
 
 def _spellings(label: str) -> set[str]:
-    if (synset := label[:9]) in (synsets := imagenet_synsets()):
-        label = imagenet_labels()[synsets[synset]]
+    for synset in (label[:9], label[-9:]):
+        if synset in imagenet_synsets():
+            label = imagenet_labels()[imagenet_synsets()[synset]]
     return {
         " ".join(re.findall(r"[^\W_]+", name.casefold())) or name
         for name in label.split(",")
