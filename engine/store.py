@@ -25,7 +25,19 @@ def check_writable(path: Path) -> None:
         raise SpoofError(f"cannot write to the folder {path}: {error.strerror}") from error
 
 
+def refuse_foreign(path: Path) -> None:
+    """Trainers use our file names too, as in checkpoint.safetensors. A damaged file may be replaced."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except (OSError, SafetensorError):
+        return
+    if not metadata.keys() >= {"kind", "notes"}:
+        raise SpoofError(f"{path} holds tensors that spoof-engine did not write: move it, or save elsewhere")
+
+
 def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+    refuse_foreign(path)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
     tensors = {name: t if name in owners else t.clone() for name, t in tensors.items()}  # none may share memory

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ..errors import SpoofError, cause_of
-from ..store import check_writable, read_store, write_store
+from ..store import check_writable, read_store, refuse_foreign, write_store
 from .graph import Graph, GraphModel, check_names
 from .published import Facts
 
@@ -16,6 +16,7 @@ _FACTS = ("name", "input_shape", "mean", "std", "labels", "retraining")
 def check_model_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     path = Path(folder).expanduser()
     check_writable(path)
+    refuse_foreign(path / MODEL_FILE)
     if (path / MODEL_FILE).exists() and not overwrite:
         raise SpoofError(f"{path / MODEL_FILE} exists: choose another folder, or ask to overwrite it")
     return path

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ..models.classifier import summarise_model
-from .files import check_folder, write_views
-from .pictures import write_images
+from .files import check_folder, save_images
+from .pictures import image_names
 from .result import confidence_in, predicted_by
 
 
@@ -54,8 +54,8 @@ class Adversarial:
             for name in ("clean_predicted", "predicted", "confidence", "success", "l2", "linf")
         }
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        with write_views(check_folder(folder, overwrite), rows, self.config) as path:
-            write_images(self.images, self.logits.argmax(1), self.labels, path / "images")
+        names = image_names(self.logits.argmax(1).tolist(), self.labels)
+        save_images(check_folder(folder, overwrite), self.images, names, rows, self.config)
 
     def __len__(self) -> int:
         return len(self.classes)

@@ -10,8 +10,9 @@ import filelock
 from torch import Tensor
 
 from ..errors import SpoofError
-from ..store import read_store, write_store
-from .files import LAST_FILE, RESULT_FILE
+from ..store import read_store, refuse_foreign, write_store
+from .files import RESULT_FILE
+from .views import LAST_FILE
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _MAX_SHARE = 0.01  # of a run's time spent on writing, at the default interval
@@ -62,6 +63,7 @@ class Checkpoint:
             return False
 
     def load(self, settings: dict[str, Any], budget: int) -> Saved | None:
+        refuse_foreign(self.path)
         try:
             saved = Saved(*read_store(self.path, "checkpoint")) if self.path.exists() else None
             if saved:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -14,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..errors import SpoofError, cause_of
-from ..store import FORMAT_VERSION, check_writable, read_store, write_store
-from .pictures import PER_PAGE, write_gallery, write_images
+from ..store import FORMAT_VERSION, check_writable, read_store, refuse_foreign, write_store
+from .pictures import image_names, write_gallery, write_images
 from .summary import records
 from .table import write_csv
+from .views import LAST_FILE, LISTED_PICTURES, TABLE_FILE, are_whole, own_pictures, pictures_in, read_config
 
 if TYPE_CHECKING:
     from .result import Result
@@ -28,16 +28,20 @@ TRANSFER_SHEETS = tuple(
     f"{name}.csv" for name in ("photographs", "transfers", "matrix", "ranks", "collections", "branches", "fooling")
 )
 FOR_RETRAINING = "for-retraining"  # runs in a folder of this name are found only from inside it
-LAST_FILE = "config.json"  # written last, so it shows that a save was whole
-_VIEWS = (LAST_FILE, "results.csv", "gallery.png", "gallery-[0-9]*.png", "images/[0-9]*_class[0-9]*.png")
 
 
 def check_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     """Refuse a folder that a result cannot be written to, or only by replacing something. Creates nothing."""
     path = Path(folder).expanduser()
     check_writable(path)
-    taken = [file for name in (RESULT_FILE, TRANSFER_FILE, *TRANSFER_SHEETS) for file in path.glob(name)]
-    taken += _views_in(path)
+    stores = [path / RESULT_FILE, path / TRANSFER_FILE]
+    for store in stores:
+        refuse_foreign(store)
+    config = read_config(path)
+    if config and "format" not in config and not any(store.exists() for store in stores):
+        raise SpoofError(f"{path / LAST_FILE} exists, and spoof-engine did not write it: choose another folder")
+    names = (RESULT_FILE, TRANSFER_FILE, *TRANSFER_SHEETS, LAST_FILE, TABLE_FILE, *pictures_in(path))
+    taken = [path / name for name in names if (path / name).exists()]
     if taken and not overwrite:
         raise SpoofError(f"{taken[0]} exists: choose another folder, or ask to overwrite it")
     return path
@@ -45,20 +49,41 @@ def check_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
 
 def save_result(result: Result, tensors: dict[str, Tensor], folder: str | os.PathLike[str], overwrite: bool) -> None:
     path = check_folder(folder, overwrite)
+    earlier = own_pictures(path, path / RESULT_FILE)  # before its record of them is replaced
     write_store(path / RESULT_FILE, "result", tensors, {"config": result.config, "labels": result.labels})
-    with write_views(path, records(result), result.config):
-        write_images(result.images, result.targets, result.labels, path / "images")
-        write_gallery(result, path)
+    _write_result_views(path, result, earlier)
+
+
+def save_images(
+    folder: Path, images: Tensor, names: list[str], rows: list[dict[str, Any]], config: dict[str, Any]
+) -> None:
+    """Pictures, their table and the config, with no result file behind them."""
+    earlier = own_pictures(folder, folder / RESULT_FILE)
+    with replacing_views(folder, [TABLE_FILE, *earlier], config | {LISTED_PICTURES: names}):
+        write_csv(folder / TABLE_FILE, rows)
+        write_images(images, names, folder)
+
+
+def mend_views(folder: Path, saved: Result) -> None:
+    """Write them again from the result that is saved there, if any is missing or damaged."""
+    if not _has_views(folder, saved):
+        _write_result_views(folder, saved, own_pictures(folder, folder / RESULT_FILE))
+
+
+def _write_result_views(folder: Path, result: Result, earlier: list[str]) -> None:
+    with replacing_views(folder, [TABLE_FILE, *earlier], result.config):
+        write_csv(folder / TABLE_FILE, records(result))
+        write_images(result.images, image_names(result.targets.tolist(), result.labels), folder)
+        write_gallery(result, folder)
 
 
 @contextlib.contextmanager
-def write_views(folder: Path, rows: list[dict[str, Any]], config: dict[str, Any]) -> Iterator[Path]:
-    """Replace the folder's table and config. The body writes the pictures."""
+def replacing_views(folder: Path, earlier: list[str], config: dict[str, Any]) -> Iterator[None]:
+    """Remove the files named, and after the body has written the new ones, write the config."""
     with writing_to(folder):
-        for stale in _views_in(folder):
-            stale.unlink()
-        write_csv(folder / "results.csv", rows)
-        yield folder
+        for name in (LAST_FILE, *earlier):
+            (folder / name).unlink(missing_ok=True)
+        yield
         (folder / LAST_FILE).write_text(json.dumps({"format": FORMAT_VERSION, **config}, indent=2) + "\n")
 
 
@@ -96,8 +121,8 @@ def holds_result(folder: Path, result: Result) -> bool:
     except SpoofError:
         return False
     same = saved.images.equal(result.images) and saved.queries.equal(result.queries) and saved.labels == result.labels
-    return same and len(_views_in(folder)) >= 2 + len(result) + math.ceil(len(result) / PER_PAGE)
+    return same and _has_views(folder, saved)
 
 
-def _views_in(folder: Path) -> list[Path]:
-    return [view for pattern in _VIEWS for view in folder.glob(pattern)]
+def _has_views(folder: Path, saved: Result) -> bool:
+    return are_whole(folder, saved.targets.tolist(), saved.labels, saved.config)

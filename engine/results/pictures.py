@@ -40,19 +40,30 @@ def file_name(text: str) -> str:
     return re.sub(r"\W+", "-", text).strip("-")[:40]
 
 
-def write_images(images: Tensor, classes: Tensor, labels: list[str], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for row, index in enumerate(classes.tolist()):
+def image_names(classes: list[int], labels: list[str]) -> list[str]:
+    """Saved results do not list their pictures, so these names are part of the format."""
+    names = []
+    for row, index in enumerate(classes):
         name = file_name(short_name(labels[index]))
         suffix = f"_{name}" if name not in ("", str(index)) else ""
-        to_picture(images[row]).save(folder / f"{row:04}_class{index}{suffix}.png", compress_level=3)
+        names.append(f"images/{row:04}_class{index}{suffix}.png")
+    return names
+
+
+def gallery_names(count: int) -> list[str]:
+    return ["gallery.png", *(f"gallery-{page}.png" for page in range(2, math.ceil(count / PER_PAGE) + 1))]
+
+
+def write_images(images: Tensor, names: list[str], folder: Path) -> None:
+    for image, name in zip(images, names, strict=True):
+        (folder / name).parent.mkdir(exist_ok=True)
+        to_picture(image).save(folder / name, compress_level=3)
 
 
 def write_gallery(result: Result, folder: Path) -> None:
     rows = tiles_of(result, len(result))
-    for page, first in enumerate(range(0, len(rows), PER_PAGE), start=1):
-        name = "gallery.png" if page == 1 else f"gallery-{page}.png"
-        _page(rows[first : first + PER_PAGE]).save(folder / name, compress_level=3)
+    for page, name in enumerate(gallery_names(len(rows))):
+        _page(rows[page * PER_PAGE : (page + 1) * PER_PAGE]).save(folder / name, compress_level=3)
 
 
 def _page(rows: list[dict[str, Any]]) -> Image.Image:

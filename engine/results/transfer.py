@@ -1,7 +1,6 @@
 """`Transfer`: what other models made of adversarial or fooling images."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from torch import Tensor
 from ..errors import SpoofError
 from ..models.classifier import summarise_model
 from ..models.labels import printable
-from ..store import FORMAT_VERSION, read_store, write_store
-from .files import LAST_FILE, TRANSFER_FILE, TRANSFER_SHEETS, check_folder, writing_to
+from ..store import read_store, write_store
+from .files import TRANSFER_FILE, check_folder, replacing_views
 from .landings import FoolingCounts, PhotoCounts
 from .table import Table, write_csv
 
@@ -40,14 +39,15 @@ class Transfer:
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the records, and each table as CSV."""
         path = check_folder(folder, overwrite)
+        try:
+            earlier = list(Transfer.load(path)._counts().sheets())
+        except SpoofError:  # with no study there, no table is known to be ours
+            earlier = []
         notes = {"names": self.names, "labels": self.labels, "config": self.config}
         write_store(path / TRANSFER_FILE, "transfer study", self.records, notes)
-        with writing_to(path):
-            for stale in (LAST_FILE, *TRANSFER_SHEETS):
-                (path / stale).unlink(missing_ok=True)
+        with replacing_views(path, earlier, self.config):
             for name, rows in self._counts().sheets().items():
                 write_csv(path / name, rows)
-            (path / LAST_FILE).write_text(json.dumps({"format": FORMAT_VERSION, **self.config}, indent=2) + "\n")
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Transfer":

@@ -19,9 +19,10 @@ from ..attacks.workers import Workers
 from ..errors import SpoofError
 from ..models.classifier import Classifier
 from ..results.checkpoint import CHECKPOINT_FILE, Checkpoint
-from ..results.files import LAST_FILE, RESULT_FILE
+from ..results.files import RESULT_FILE, mend_views
 from ..results.pictures import file_name
 from ..results.result import Result
+from ..results.views import LAST_FILE
 
 logger = logging.getLogger("engine")
 
@@ -69,6 +70,8 @@ def keep_run(
     """Run or resume it, unless it is finished."""
     checkpoint = Checkpoint(folder)
     if workers.share({}, is_finished(checkpoint.folder))[1]:
+        if workers.rank == 0:
+            mend_views(checkpoint.folder, Result.load(checkpoint.folder))
         return
     result = run_whole(attack, classifier, checkpoint=checkpoint, **options)
     if workers.rank == 0:

@@ -42,7 +42,7 @@ def report(
     tables: list[Table] | None = None, overwrite: bool = False,
 ) -> Path:  # fmt: skip
     """Folders are searched to any depth. `tables` take the place of the comparison table."""
-    path = _checked_path(out, overwrite)
+    path = checked_report_path(out, overwrite)
     results, studies = _sorted_out([runs] if isinstance(runs, Result | Transfer | str | os.PathLike) else runs)
     pool, climbs, left_out = Pool(), {}, 0
     images: list[dict[str, Any]] = []
@@ -72,7 +72,7 @@ def report(
     return path
 
 
-def _checked_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
+def checked_report_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
     """An earlier report can be made again, so only another kind of file is protected."""
     path = Path(out).expanduser()
     path = path / "report.html" if path.is_dir() or not (path.suffix or path.exists()) else path

@@ -19,7 +19,7 @@ from ...results.groups import each_result
 from ...results.table import Seconds, Table, as_text, write_csv
 from ...store import check_writable, digest_of
 from ..kept_runs import folder_name, is_finished, keep_run, quiet_runs
-from ..report import report
+from ..report import checked_report_path, report
 from ..retrainer import Retrainer, check_retrainable, open_natural
 from .estimate import seconds_left
 from .grid import Line, Narrowing, Series, lay_out
@@ -42,6 +42,10 @@ class Reproduction:
         self._device = resolve_device(placing["device"])
         self._workers = Workers(placing["distributed"], self._device)
         check_writable(out)
+        checked_report_path(out / f"{name}.html", overwrite=False)  # now, and not after the runs
+        _check_table(out / f"{name}.csv", "model,attack,")
+        if self._experiment.fooling_images:
+            _check_table(out / f"{name}-retraining.csv", "model,retrained on,")
         self._reading_seconds = 0.0  # for one natural image
         self._models: list[tuple[list[Line], int]] = []
         for classifier in classifiers:
@@ -137,3 +141,10 @@ class Reproduction:
         self._reading_seconds = (time.perf_counter() - began) / sum(len(sample.labels) for sample in samples)
         names = [[photos.name(index) for index in range(count)] for photos, count in zip(sources, counts, strict=True)]
         return sum(counts), folder_name("", names, share, [digest_of(sample._asdict()) for sample in samples])
+
+
+def _check_table(path: Path, headings: str) -> None:
+    """An earlier table of ours can be made again. Another file of that name cannot."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    if text and not text.startswith(headings):
+        raise SpoofError(f"{path} exists, and is not this experiment's table: move it, or choose another folder")
