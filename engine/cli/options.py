@@ -39,8 +39,8 @@ def add_model_flags(parser: argparse.ArgumentParser, title: str) -> None:
         default="auto",
         help="what the model returns",
     )
-    group.add_argument("--labels", type=Path, metavar="FILE", help="class names: one a line, or JSON")
-    group.add_argument("--weights", metavar="FILE", help="your own checkpoint for that architecture")
+    group.add_argument("--labels", type=Path, metavar="FILE", help="class names: text, CSV, JSON or a Python literal")
+    group.add_argument("--weights", metavar="FILE", help="your own checkpoint; FILE:KEY picks one of its models")
     group.add_argument("--num-classes", type=int, metavar="N", help="the classes of that checkpoint")
 
 
