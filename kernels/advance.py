@@ -46,6 +46,11 @@ class Kept(NamedTuple):
     place: Tensor
     value: Tensor
 
+    def chosen(self, candidates: Tensor, current: Tensor) -> Tensor:
+        """Each row's accepted one of `candidates`, (depth, rows, …), or else its `current` value."""
+        depth = self.depth.view(1, -1, *[1] * (current.ndim - 1))
+        return candidates.take_along_dim(depth.clamp(min=0), 0).where(depth >= 0, current)[0]
+
 
 def advance_reference_(climbs: Climbs, scored: Scored, first: int, stop_odds: float) -> Kept:
     depth, rows = scored.place.shape

@@ -20,9 +20,11 @@ class Tiling(NamedTuple):
     positions: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap, met by finishing the tile in strips, so that more blocks share an SM
 
 
-TILINGS = (Tiling(128, 8, 3), Tiling(64, 4, 3), Tiling(64, 8, 4), Tiling(128, 8, 4))
+_UNCAPPED = (Tiling(128, 8, 3), Tiling(64, 8, 4), Tiling(128, 8, 4))
+_STRIP = 32  # channels
 
 
 class Filter(NamedTuple):
@@ -38,6 +40,13 @@ class Filter(NamedTuple):
     padding_x: int
     dilation_y: int
     dilation_x: int
+
+
+def tilings_on(device: torch.device) -> tuple[Tiling, ...]:
+    """The default first. Only Hopper multiplies straight from shared memory: elsewhere, the tight caps would spill."""
+    if torch.cuda.get_device_capability(device)[0] == 9:
+        return Tiling(128, 8, 3, 128), Tiling(64, 4, 3, 168), *_UNCAPPED
+    return Tiling(64, 4, 3, 255), *_UNCAPPED
 
 
 def channel_block(channels: int, limit: int = 128) -> int:
@@ -89,7 +98,8 @@ def convolve_(
         _convolve, grid, out.total, out, source, addend, kernel, rows, addend is not None,
         *(activation or (None, 0.0, 0.0)), "tf32" if tf32 else "ieee",
         tiling.positions, block, inner_block(source.channels, kernel.weights.dtype),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        _STRIP if tiling.registers else block,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
 
@@ -97,7 +107,7 @@ def convolve_(
 def _convolve(
     total: tl.tensor, out: tl.tensor, source: tl.tensor, addend: tl.tensor, kernel: tl.tensor, rows: tl.tensor,
     ADDS: tl.constexpr, ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STRIP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Neighbouring programs share their positions, so the source is read from memory once.
     blocks = out.channels // BLOCK_N
@@ -131,6 +141,25 @@ def _convolve(
         else:
             left = tl.load(source.delta + offsets, inside[:, None], other=0.0)
             sums = tl.dot(left, right, sums, input_precision=PRECISION)
-    change = sums * (tl.load(kernel.scale + channel) * tl.load(source.unit))[None, :]
-    everything = tl.full((1, BLOCK_N), True, tl.int1)
-    finish(change, out, addend, spots, channel, everything, block, rows, ADDS, ACTIVATION, A, B)
+    _finish_in_strips(sums, block * BLOCK_N, out, source, addend, kernel, spots, rows, ADDS, ACTIVATION, A, B, STRIP)
+
+
+@jit()
+def _finish_in_strips(
+    sums: tl.tensor, first: tl.tensor, out: tl.tensor, source: tl.tensor, addend: tl.tensor, kernel: tl.tensor,
+    spots: tl.tensor, rows: tl.tensor, ADDS: tl.constexpr, ACTIVATION: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:  # fmt: skip
+    """`first` is the channel of the first column."""
+    WIDTH: tl.constexpr = sums.shape[1]
+    if WIDTH > STRIP:
+        halves = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, WIDTH // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            start = first + half * (WIDTH // 2)
+            _finish_in_strips(
+                halves[half], start, out, source, addend, kernel, spots, rows, ADDS, ACTIVATION, A, B, STRIP
+            )
+    else:
+        channel, everything = tl.multiple_of(first, WIDTH) + tl.arange(0, WIDTH), tl.full((1, WIDTH), True, tl.int1)
+        change = sums * (tl.load(kernel.scale + channel) * tl.load(source.unit))[None, :]
+        finish(change, out, addend, spots, channel, everything, first // WIDTH, rows, ADDS, ACTIVATION, A, B)

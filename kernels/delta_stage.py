@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .activation import difference
 from .dispatch import jit, tl
-from .windows import find, read_box
+from .windows import BOX_FIELDS, find, read_box
 
 CHANNEL_STEP = 32  # channels are padded to this, with zeros
+_LARGEST_HALF = 65504
 
 
 class Buffers(NamedTuple):
@@ -27,14 +29,47 @@ class Buffers(NamedTuple):
     total: Tensor
     unit: Tensor
     delta: Tensor | None  # after the activation
-    journal: Tensor | None  # before it, kept until the verdict
-    base: Tensor | None  # fp32
-    gate: Tensor | None  # for ReLU, the base in units and in fp16; saturating it changes nothing
+    journal: Tensor | None  # before it, kept until the verdict, unless a commit computes it again
+    base: Tensor | None  # fp32; or in its place, the next two
+    gate: Tensor | None  # the base in units and in fp16, which is all that a query reads
+    remainder: Tensor | None  # what the gate rounds away, so that small changes add up
     coarse: Tensor | None  # Δ in fp8, for convolutions to read
     coarse_units: Tensor | None  # one for each position and block of channels
     channels: int
     height: int
     width: int
+
+
+def whole_maps(rows: int, slots: int, tokens: int, channels: int, unit: float, device: torch.device) -> Buffers:
+    """An fp16 stage of one line of tokens, all of which any proposal may change."""
+    boxes = torch.tensor([0, 0, 1, tokens, 0], dtype=torch.int32, device=device).repeat(slots, 1)
+    boxes[:, BOX_FIELDS - 1] = torch.arange(slots, device=device) * tokens
+    journal = torch.zeros(slots * tokens * channels, dtype=torch.float16, device=device)
+    gate, remainder = torch.zeros((2, rows, 1, tokens, channels), dtype=torch.float16, device=device)
+    units = torch.tensor([unit], dtype=torch.float32, device=device)
+    owners = torch.arange(slots * tokens, dtype=torch.int32, device=device) // tokens
+    places = (boxes, owners, boxes.new_tensor([len(owners)]))
+    return Buffers(*places, units, None, journal, None, gate, remainder, None, None, channels, 1, tokens)
+
+
+def write_base_(stage: Buffers, rows: slice, value: Tensor) -> None:
+    """`value` is (rows, H, W, channels), without the padding. ReLU does not mind a gate that saturates."""
+    own = (rows, ..., slice(value.shape[3]))
+    if stage.base is not None:
+        stage.base[own] = value
+        return
+    assert stage.gate is not None
+    assert stage.remainder is not None
+    in_units = (value / stage.unit).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+    stage.gate[own] = in_units
+    stage.remainder[own] = in_units.sub_(stage.gate[own])
+
+
+@jit()
+def split_base(in_units: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    in_units = tl.minimum(tl.maximum(in_units, -65504.0), 65504.0)
+    gate = in_units.to(tl.float16)
+    return gate, (in_units - gate.to(tl.float32)).to(tl.float16)
 
 
 @jit()
@@ -89,7 +124,8 @@ def finish(
     change *= 1 / unit
     own = delta_offsets(out, position, channel)
     if ACTIVATION is not None:
-        tl.store(out.journal + own, saturate(change, out.journal), mask)
+        if out.journal is not None:
+            tl.store(out.journal + own, saturate(change, out.journal), mask)
         base = base_offsets(out, slot % rows, y, x, channel)
         if out.gate is not None:
             change = difference(tl.load(out.gate + base, wanted).to(tl.float32), change, ACTIVATION, A, B)

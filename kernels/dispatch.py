@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import gc
 import importlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -23,19 +26,20 @@ __all__ = [
     "adopt",
     "buffers",
     "ceil_div",
+    "compile_together",
     "jit",
     "launch",
     "power_of_two",
     "takes_arrays",
     "tl",
+    "triton",
     "uses_triton",
 ]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The tests add "cpu" to run the GPU kernels in Triton's interpreter.
-TRITON_DEVICES = {"cuda"}
+_only_compiling = contextvars.ContextVar("only_compiling", default=False)
 
 
 def jit(*unspecialised: str) -> Callable[[Callable[..., Any]], Any]:
@@ -44,13 +48,31 @@ def jit(*unspecialised: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def uses_triton(device: torch.device) -> bool:
-    return device.type in TRITON_DEVICES
+    return device.type == "cuda"
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> Any:
     """Launch on the current stream of `first`'s device, which need not be the current device."""
     with torch.cuda.device_of(first):
-        return kernel[grid](first, *arguments, **constants)
+        return kernel.run(first, *arguments, grid=grid, warmup=_only_compiling.get(), **constants)
+
+
+def compile_together(work: Callable[[], object]) -> None:
+    """Compile the kernels that `work` would launch, on all cores. None runs, so it must not rely on what they write."""
+
+    def compile_all() -> None:
+        _only_compiling.set(True)
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+            work()
+
+    # A collection lets threads interleave in `ast.parse`, which fails before Python 3.11.8.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        contextvars.copy_context().run(compile_all)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def ceil_div(count: int, size: int) -> int:

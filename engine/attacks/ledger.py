@@ -76,8 +76,9 @@ class Ledger:
         return Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
 
     def record(self, wave: Wave) -> None:
-        self._log.append(_entries_of(wave))
+        entries = _entries_of(wave)
         self._images[wave.rows] = wave.climbs.images
+        self._log.append(entries)  # after all that can run out of memory
         self.steps[wave.rows], self.odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
 
     def current_images(self) -> Tensor:

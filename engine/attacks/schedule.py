@@ -40,22 +40,16 @@ class Schedule:
         self._next_exchange = time.monotonic() + _EXCHANGE_SECONDS
 
     def advance(self) -> Iterator[None]:
-        while wave := self._ledger.next_wave(self._budget, self._evaluator.wave_size, self._mine):
+        while self._has_work():
             try:
-                for count in self._climb(wave, self._evaluator):
-                    self._wave = wave
-                    self._ledger.count_calls(count)
-                    yield
+                yield from self._climb_next_wave()
+                continue
             except torch.OutOfMemoryError:
                 if self._run.route.backend == "reference":
                     raise
-                self._wave = wave = None
+                self._wave = None
                 self._run.job.shrink()
                 del self._evaluator
-            else:
-                self._wave = None
-                self._ledger.record(wave)
-                continue
             self._evaluator = self._run.build(*self._run.route).evaluator  # here the old one is freed
         # All workers leave after the same exchange: the one at which none had anything left.
         while not self._settled:
@@ -98,6 +92,19 @@ class Schedule:
         config |= {"wave_size": self._evaluator.wave_size, "model_calls": self._ledger.model_calls}
         return self._ledger.result(logits, self._run.classifier.labels, config)
 
+    def _has_work(self) -> bool:
+        return bool((self._ledger.unfinished(self._budget) & self._mine).any())
+
+    def _climb_next_wave(self) -> Iterator[None]:
+        wave = self._ledger.next_wave(self._budget, self._evaluator.wave_size, self._mine)
+        assert wave is not None
+        for count in self._climb(wave, self._evaluator):
+            self._wave = wave
+            self._ledger.count_calls(count)
+            yield
+        self._wave = None
+        self._ledger.record(wave)
+
     def _live(self) -> dict[str, Tensor]:
         ledger, wave = self._ledger, self._wave
         live = (wave.rows, wave.climbs.step.cpu(), wave.climbs.odds.cpu()) if wave else None
@@ -105,8 +112,7 @@ class Schedule:
         return dict(zip(("wave_rows", "wave_steps", "wave_odds"), live or empty, strict=True))
 
     def _exchange(self, stop: bool) -> bool:
-        busy = bool((self._ledger.unfinished(self._budget) & self._mine).any())
-        flags = torch.tensor([stop, busy], device="cpu")
+        flags = torch.tensor([stop, self._has_work()], device="cpu")
         messages = self._workers.exchange(self._ledger.news(self._mine) | self._live() | {"flags": flags})
         self._others = [message for rank, message in enumerate(messages) if rank != self._workers.rank]
         for message in self._others:

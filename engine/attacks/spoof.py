@@ -53,25 +53,32 @@ def algorithm_1(wave: Wave, model: PlainModel) -> Iterator[int]:
         yield 1
 
 
-def step(wave: Wave, evaluator: Evaluator, depth: int) -> None:
+def make_step(wave: Wave, evaluator: Evaluator, depth: int) -> Callable[[], object]:
     """One step of the same loop for a whole wave, in place, with `depth` proposals a target."""
-    index, value = wave.propose(depth)
-    logits = evaluator.query(index, value)
-    evaluator.commit(wave.judge(index, value, logits))
+
+    def score() -> tuple[Tensor, Tensor, Tensor]:
+        index, value = wave.propose(depth)
+        return index, value, evaluator.query(index, value)
+
+    if wave.goal.objective is None:
+        return Replay(lambda: evaluator.commit(wave.judge(*score())), evaluator)
+    # An objective may keep state in Python, so it stays outside the graph and is called at every step.
+    scored = Replay(score, evaluator)
+    return lambda: evaluator.commit(wave.judge(*(tensor.clone() for tensor in scored())))
 
 
 def climb(wave: Wave, evaluator: Evaluator) -> Iterator[int]:
     """Take a wave through its slice. After each burst of steps, yields how many proposals it scored."""
     state = wave.climbs
-    wave.begin(*wave.score(evaluator.begin(state.images)))
+    wave.begin(*wave.score(evaluator.begin(state.images, wave.streams.targets)))
     yield 0
-    replay_at = functools.cache(lambda depth: Replay(lambda: step(wave, evaluator, depth), evaluator))
+    step_at = functools.cache(functools.partial(make_step, wave, evaluator))
     acceptance, decided, accepted = USUAL_ACCEPTANCE if wave.steps.start else 0.5, int(state.step.sum()), 0
     while (left := (state.end - state.step).cpu()).any():
         depth = evaluator.depth(left > 0, acceptance)
         passes = min(evaluator.burst, ceil_div(int(left.max()), depth))
         for _ in range(passes):
-            replay_at(depth)()
+            step_at(depth)()
         yield passes * int(left.clamp(max=depth).sum())
         # The rate over about the last hundred decisions.
         before, decided, accepted = (
@@ -113,7 +120,9 @@ def spoof(
         check_memory(len(streams.targets), shape, classifier.num_classes)
         ledger = Ledger(streams, start_images(init, shape, streams), goal, run.device)
         rows = ceil_div(len(streams.targets), run.workers.count)
-        job = Job(classifier, run.device, rows, budget, batch_size, speculation, screened=bool(screen))
+        job = Job(
+            classifier, run.device, rows, budget, batch_size, speculation, bool(screen), has_objective=bool(objective)
+        )
         config = {"attack": "spoof", "T": budget, "screened": job.screened, **ledger.settings(init, stop_at)}
         identity = run.identify(streams.targets, objective) | {"the start images' hash": digest_of({"": ledger.start})}
         if state := run.resume(job, config, identity, budget):

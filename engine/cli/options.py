@@ -45,7 +45,7 @@ def add_model_flags(parser: argparse.ArgumentParser, title: str) -> None:
 
 
 def add_speed_arguments(
-    parser: argparse.ArgumentParser, precisions: str = "auto, fp32, tf32, fp16, bf16 or fp8"
+    parser: argparse.ArgumentParser, precisions: str = "auto, fp32, tf32, fp16, bf16, fp8, fp16+fp32 or tf32+fp32"
 ) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("speed")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..errors import SpoofError, cause_of
 from ..kernels.dispatch import uses_triton
+from ..models.modes import arithmetic
 from ..models.onnx import OnnxModel
 from .delta.evaluator import DeltaEvaluator, likely_speedup
 from .delta.gpu_memory import STORAGE
@@ -17,16 +18,22 @@ from .dense import DenseEvaluator
 from .job import Job
 from .probe import check, measure_rate
 from .protocol import Evaluator
+from .rescoring import RescoringEvaluator
 from .screens import start_screen
 from .tokens.exact import DeltaTokenEvaluator, DenseTokenEvaluator
+from .tokens.gpu import HalfTokenEvaluator, fits_half_kernels
 from .tokens.products import has_fast_bf16
 
 logger = logging.getLogger("engine")
 
 BACKENDS = ("auto", "reference", "eager", "compile", "onnx", "delta")
-PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8")
+PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8", "fp16+fp32", "tf32+fp32")
 
-_LOST_GAIN_LIMIT = 0.002  # for a precision that the user did not ask for
+_RESCORED = {"fp16+fp32": "fp16", "tf32+fp32": "tf32"}  # with the precision that decides the clear cases
+
+TRIAL_PROPOSALS = 1024
+_LOST_GAIN_LIMIT = 0.001  # for a precision that the user did not ask for
+_WHOLE_IMAGE_LIMIT = 0.002  # the trial changes single values, which is harsher than such a job
 _HEADROOM = {"eager": 4, "onnx": 2.5, "compile": 2.5, "delta": 8}  # over the eager path timed so far
 _PAYBACK = 1.5  # a path is tried if it might save this many times what it takes to set up
 _PROMISING = 1.3  # the likely speed-up at which a delta plan is worth building and timing
@@ -36,6 +43,10 @@ _SHORT_RUN = 30  # batches: timing anything would cost too much of such a run
 
 class _Unpromising(SpoofError):
     pass
+
+
+class _LosesGain(SpoofError):
+    """Its scores are near the truth, but not near enough to decide close cases."""
 
 
 class Route(NamedTuple):
@@ -68,8 +79,12 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         raise SpoofError("screening is a path of its own: leave out the back end, speculation, bf16 and fp8")
     if precision == "fp8" and backend not in ("auto", "delta"):
         raise SpoofError("only the delta back end has fp8")
-    if precision in ("tf32", "fp8") and not uses_triton(job.device):
+    if precision in ("tf32", "fp8", *_RESCORED) and not uses_triton(job.device):
         raise SpoofError(f"precision {precision} needs a CUDA device")
+    if precision in _RESCORED and not _can_rescore(job):
+        raise SpoofError(
+            f"precision {precision} is for SPOOF's own score: not for an objective, screening or MAP-Elites"
+        )
     if precision == "fp8" and job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) < (8, 9):
         raise SpoofError(
             f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
@@ -91,38 +106,70 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
     if not isinstance(job.classifier.model, nn.Module):
         route = Route("eager" if job.classifier.opaque else "onnx", exact)
         return Choice(_start(job, route), route, "the only fast path for this kind of model")
-    tries_half = precision == "auto" and uses_triton(job.device)
+    tries_half = precision == "auto" and uses_triton(job.device) and not job.hooked
     if job.screened:
         return Choice(start_screen(job, exact), Route("delta", exact), "screening was asked for")
     backend = "delta" if precision == "fp8" else backend
+    if backend == "auto" and job.hooked:
+        reason = 'the model has hooks, which only eager calls; if they keep no state, backend="delta" may be faster'
+        return Choice(_start(job, Route("eager", exact)), Route("eager", exact), reason)
     if backend == "auto":
         return _fastest(job, exact, tries_half, precision == "auto")
-    reason = "asked for"
-    if (tries_half and backend != "onnx") or (precision == "auto" and backend == "delta" and _takes_bf16_delta(job)):
+    notes = ["asked for"]
+    try:
+        if tries_half and backend != "onnx":
+            return Choice(*_start_below_fp32(job, Route(backend, "fp16"), notes), "; ".join(notes))
+        if precision == "auto" and backend == "delta" and _takes_bf16_delta(job):
+            return Choice(_start(job, Route("delta", "bf16")), Route("delta", "bf16"), notes[0])
+    except SpoofError as error:
+        notes.append(str(error))
+    return Choice(_start(job, Route(backend, exact)), Route(backend, exact), "; ".join(notes))
+
+
+def _can_rescore(job: Job) -> bool:
+    return not (job.has_objective or job.screened or job.whole_images)
+
+
+def _start_below_fp32(job: Job, route: Route, notes: list[str], if_promising: bool = False) -> tuple[Evaluator, Route]:
+    """The first precision, from this route's on, that passes its trial. Why others failed is added to `notes`."""
+    precisions = ["fp16", *_RESCORED] if _can_rescore(job) else ["fp16"]
+    del precisions[: precisions.index(route.precision)]
+    while True:
+        route = Route(route.backend, precisions.pop(0))
         try:
-            route = Route(backend, "fp16" if tries_half else "bf16")
-            return Choice(_start(job, route, on_trial=tries_half), route, reason)
+            return _start(job, route, on_trial=True, if_promising=if_promising), route
+        except _Unpromising:
+            raise
         except SpoofError as error:
-            reason += f"; {error}"
-    return Choice(_start(job, Route(backend, exact)), Route(backend, exact), reason)
+            if not isinstance(error, _LosesGain) and "fp16+fp32" in precisions:
+                precisions.remove("fp16+fp32")
+            if not precisions:
+                raise
+            notes.append(cause_of(error))
 
 
 def _start(job: Job, route: Route, on_trial: bool = False, if_promising: bool = False) -> Evaluator:
     """Build and check a path. One `on_trial` must also show that its precision decides well."""
+    refusal, lost = f"{route} cannot run {job.classifier.name}", 0.0
     try:
-        evaluator = (
-            _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
-        )
+        evaluator = _build(job, route, if_promising)
         if route != ("eager", "fp32") and not job.classifier.opaque:
             held_to = "bf16 differences" if isinstance(evaluator, DeltaTokenEvaluator) else route.precision
-            lost = check(job, evaluator, held_to, proposals=1024 if on_trial else 4)
-            if on_trial and lost > _LOST_GAIN_LIMIT:
-                raise SpoofError(f"its rounding loses {lost:.1%} of the gain")
+            lost = check(job, evaluator, held_to, proposals=TRIAL_PROPOSALS if on_trial else 4)
     except (torch.OutOfMemoryError, _Unpromising):
         raise
     except Exception as error:
-        raise SpoofError(f"{route} cannot run {job.classifier.name}: {cause_of(error)}") from error
+        raise SpoofError(f"{refusal}: {cause_of(error)}") from error
+    if on_trial and lost > (_WHOLE_IMAGE_LIMIT if job.whole_images else _LOST_GAIN_LIMIT):
+        raise _LosesGain(f"{refusal}: its rounding loses {lost:.1%} of the gain")
     return evaluator
+
+
+def _build(job: Job, route: Route, if_promising: bool) -> Evaluator:
+    if cheap := _RESCORED.get(route.precision):
+        with arithmetic(job.device, tf32=cheap == "tf32"):
+            return RescoringEvaluator(job, _build(job, Route(route.backend, cheap), if_promising), cheap == "tf32")
+    return _delta(job, route.precision, if_promising) if route.backend == "delta" else DenseEvaluator(job, *route)
 
 
 def _takes_bf16_delta(job: Job) -> bool:
@@ -134,12 +181,11 @@ def _takes_bf16_delta(job: Job) -> bool:
 
 def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
     if job.token_plan and precision != "fp8":
-        on_delta = precision == "bf16" and not uses_triton(job.device)
-        return (
-            DeltaTokenEvaluator(job, job.token_plan)
-            if on_delta
-            else DenseTokenEvaluator(job, job.token_plan, precision)
-        )
+        if precision == "fp16" and uses_triton(job.device) and fits_half_kernels(job.token_plan):
+            return HalfTokenEvaluator(job, job.token_plan)
+        if precision == "bf16" and not uses_triton(job.device):
+            return DeltaTokenEvaluator(job, job.token_plan)
+        return DenseTokenEvaluator(job, job.token_plan, precision)
     if precision not in (offered := tuple(STORAGE) if uses_triton(job.device) else ("fp32",)):
         raise SpoofError(f"on {job.device}, it runs in {', '.join(offered)} for a model that is no transformer")
     plan = make_plan(job.program, job.classifier.mean, job.classifier.std)
@@ -152,11 +198,13 @@ def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) ->
     best = Choice(_start(job, Route("eager", exact)), Route("eager", exact), "the run is too short to tune")
     if job.rows * job.steps < _SHORT_RUN * job.in_flight:
         return best
-    rates, notes = {best.route: _time(job, best.evaluator, best.route)}, []
-    for route in _candidates(job, exact, tries_half):
-        half = route.precision != exact
-        if tries_half and route.backend == "compile" and half != (Route("eager", "fp16") in rates):
-            continue  # eager has shown which precision to compile
+    rates = {best.route: _time(job, best.evaluator, best.route)}
+    notes: list[str] = []
+    for backend in _candidates(job, exact, tries_half):
+        # A compiled model takes the precision that eager has shown to serve.
+        precision = [known for known in rates if known.backend == "eager"][-1].precision
+        on_trial = tries_half and (backend != "compile" or precision != exact)
+        route = Route(backend, "fp16" if on_trial and backend != "compile" else precision)
         if not _worth_trying(route, best.route, rates, job):
             notes.append(f"{route} would not repay its set-up")
             continue
@@ -164,7 +212,10 @@ def _fastest(job: Job, exact: str, tries_half: bool, precision_is_free: bool) ->
         if route.backend == "delta" and precision_is_free and _takes_bf16_delta(job):
             route = Route("delta", "bf16")
         try:
-            evaluator = _start(job, route, on_trial=half, if_promising=True)
+            if on_trial:
+                evaluator, route = _start_below_fp32(job, route, notes, if_promising=True)
+            else:
+                evaluator = _start(job, route, if_promising=True)
             rates[route] = _time(job, evaluator, route)
         except (SpoofError, torch.OutOfMemoryError) as error:
             notes.append(cause_of(error))
@@ -184,16 +235,14 @@ def _time(job: Job, evaluator: Evaluator, route: Route) -> float:
     return measure_rate(job, evaluator, torch.get_num_threads() if heavy else None)
 
 
-def _candidates(job: Job, exact: str, tries_half: bool) -> list[Route]:
-    if not uses_triton(job.device):
-        routes = [Route("delta", exact), Route("onnx", exact)] * (exact == "fp32")
-    elif tries_half:
-        routes = [Route(backend, "fp16") for backend in ("eager", "delta", "compile")]
+def _candidates(job: Job, exact: str, tries_half: bool) -> list[str]:
+    if tries_half:
+        backends = ["eager", "delta"]
+    elif uses_triton(job.device):
+        backends = ["delta"] if _RESCORED.get(exact, exact) in STORAGE else []
     else:
-        routes = [Route("delta", exact)] * (exact in STORAGE)
-    return [
-        route for route in (*routes, Route("compile", exact)) if not (job.whole_images and route.backend == "delta")
-    ]
+        backends = ["delta", "onnx"] if exact == "fp32" else []
+    return [backend for backend in (*backends, "compile") if not (job.whole_images and backend == "delta")]
 
 
 def _worth_trying(route: Route, best: Route, rates: dict[Route, float], job: Job) -> bool:

@@ -39,7 +39,7 @@ class DenseEvaluator:
             torch.tensor(values, dtype=torch.float32, device=job.device) for values in (classifier.mean, classifier.std)
         ]
 
-    def begin(self, images: Tensor) -> Tensor:
+    def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._images = images
         self._climbing: Tensor | None = None  # the rows that the batch holds, once it is not all of them
         self._fill(images)

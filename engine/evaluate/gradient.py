@@ -157,7 +157,7 @@ def _routes(job: Job, backend: str, precision: str) -> list[Route]:
     cost = max(job.multiply_adds, 5_000 * math.prod(job.classifier.input_shape))
     plain, work, kind = Route("reference", "fp32"), cost * job.rows * job.steps, job.device.type
     free = backend == "auto" and precision in ("auto", "fp32")
-    if backend == "reference" or job.classifier.opaque or (free and work < _WORTH_FOLDING[kind]):
+    if backend == "reference" or job.classifier.opaque or (free and (job.hooked or work < _WORTH_FOLDING[kind])):
         return [plain]
     has_bf16 = torch.cuda.get_device_capability(job.device) >= (8, 0) if kind == "cuda" else has_fast_bf16()
     usual = ["bf16"] * (has_bf16 and job.multiply_adds >= _WORTH_BF16) + ["fp32"]

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..errors import SpoofError
 from ..kernels.pixel import whole_number
 from ..models.classifier import Classifier
-from ..models.modes import arithmetic, tensors_of
+from ..models.modes import arithmetic, own_hooks, tensors_of
 from ..models.network import Network, export
 from ..models.onnx import OnnxModel
 from .protocol import MAX_DEPTH
@@ -33,6 +33,7 @@ class Job:
     speculation: int | None = None
     screened: bool = False
     whole_images: bool = False  # each query is a new image, not a change of one value
+    has_objective: bool = False  # something other than the target's log-odds is climbed
     probe_queries: int = 0  # images scored to check and time back ends
     in_flight: int = 1  # the batch of the evaluator that was built last
 
@@ -48,6 +49,11 @@ class Job:
     def network(self) -> Network:
         """The user's model in fp32, on the job's device."""
         return self.classifier.network(self.device)
+
+    @functools.cached_property
+    def hooked(self) -> bool:
+        """Whether the user's Python code must run at each pass, which no traced or replayed graph would do."""
+        return isinstance(self.classifier.model, nn.Module) and bool(own_hooks(self.classifier.model))
 
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:

@@ -18,6 +18,7 @@ from .replay import Replay
 
 # The error allowed in the logits, as a share of their size.
 _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "bf16 differences": 2e-3, "fp8": 5e-2}
+_TOLERANCE |= {"fp16+fp32": _TOLERANCE["fp16"], "tf32+fp32": _TOLERANCE["tf32"]}
 _TIMING_SECONDS = 0.1
 
 
@@ -39,6 +40,18 @@ def probe_images(job: Job, rows: int) -> Tensor:
     return images.view(rows, -1).scatter_(1, index.to(job.device), value.to(job.device)).view_as(images)
 
 
+def extreme_images(job: Job) -> Tensor:
+    """Nearly black, nearly white and noisy canvases, on which to measure how large values get."""
+    images = probe_images(job, 4)
+    images[2] = 1 - images[2]
+    images[3] = torch.rand(images[3].shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return images
+
+
+def probe_targets(job: Job, rows: int) -> Tensor:
+    return torch.arange(rows, device=job.device) % job.classifier.num_classes
+
+
 def nothing_kept(rows: int, device: torch.device) -> Kept:
     none = torch.full((rows,), -1, device=device)
     return Kept(none, none, torch.zeros(rows, dtype=torch.float32, device=device))
@@ -47,10 +60,10 @@ def nothing_kept(rows: int, device: torch.device) -> Kept:
 def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> float:
     """Raise unless the evaluator follows the plain model through accepted changes. Return its lost gain."""
     rows = min(evaluator.wave_size, max(proposals // 2, 1))
-    images = probe_images(job, rows)
+    images, targets = probe_images(job, rows), probe_targets(job, rows)
     rounds = max(proposals // rows, 2)
     index, value = _proposals(job, rows, rounds)
-    logits, truth = [evaluator.begin(images).double().clone()], [job.plain_logits(images).double()]
+    logits, truth = [evaluator.begin(images, targets).double().clone()], [job.plain_logits(images).double()]
     for place, new in zip(index, value, strict=True):
         logits.append(evaluator.query(place[None], new[None]).double().clone())
         swap_(images, place, new)
@@ -59,7 +72,6 @@ def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> flo
     job.probe_queries += 2 * (rounds + 1) * rows
     ours, true = (torch.stack(steps).nan_to_num(0, 0, 0) for steps in (logits, truth))
     require_close(ours, true, precision)
-    targets = torch.arange(rows, device=job.device) % job.classifier.num_classes
     gain, true_gain = (target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true))
     return lost_gain(gain, true_gain)
 
@@ -73,7 +85,7 @@ def require_close(logits: Tensor, truth: Tensor, precision: str) -> None:
 def measure_rate(job: Job, evaluator: Evaluator, most_rows: int | None = None) -> float:
     """Queries per second that a climb can expect."""
     rows = min(evaluator.wave_size, most_rows or evaluator.wave_size)
-    evaluator.begin(probe_images(job, rows))
+    evaluator.begin(probe_images(job, rows), probe_targets(job, rows))
     depth = evaluator.depth(torch.ones(rows, dtype=torch.bool, device="cpu"), USUAL_ACCEPTANCE)
     index, value = _proposals(job, rows, depth)
     kept = nothing_kept(rows, job.device)

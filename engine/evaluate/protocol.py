@@ -17,8 +17,8 @@ class Evaluator(Protocol):
     burst: int  # steps between two looks at the climb from the host
     capturable: bool  # whether a step may be recorded as a CUDA graph
 
-    def begin(self, images: Tensor) -> Tensor:
-        """Take up a wave of images in [0, 1] and return their logits.
+    def begin(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Take up a wave of images in [0, 1], each with the class that it climbs, and return their logits.
 
         The images are lent: the climb writes each accepted change into them before `commit`.
         """

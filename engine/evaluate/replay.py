@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 
@@ -11,6 +12,8 @@ from ..errors import cause_of
 from .protocol import Evaluator
 
 logger = logging.getLogger("engine")
+
+Output = TypeVar("Output")
 
 _WARM_UP = 3  # steps that compile kernels and let cuDNN plan, which a capture cannot do
 
@@ -21,15 +24,16 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replay:
-    """`step` must keep its state in tensors that it updates in place."""
+class Replay(Generic[Output]):
+    """`step` must keep its state in tensors that it updates in place. Its Python code runs only the first few times."""
 
-    def __init__(self, step: Callable[[], object], evaluator: Evaluator) -> None:
+    def __init__(self, step: Callable[[], Output], evaluator: Evaluator) -> None:
         self._step, self._evaluator = step, evaluator
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 0
 
-    def __call__(self) -> None:
+    def __call__(self) -> Output:
+        """The step's output, which the next call may overwrite."""
         self._calls += 1
         if self._calls == _WARM_UP + 1 and self._evaluator.capturable:
             self._graph = self._capture()
@@ -38,7 +42,8 @@ class Replay:
         elif self._calls == _WARM_UP and self._evaluator.capturable:
             self._evaluator.capturable = not self._step_waits()
         else:
-            self._step()
+            self._output = self._step()
+        return self._output
 
     def warm_up(self) -> int:
         """Run until steps take their final form, and return how many that took."""
@@ -52,7 +57,7 @@ class Replay:
         with warnings.catch_warnings(record=True, action="always") as heard:
             try:
                 torch.cuda.set_sync_debug_mode("warn")
-                self._step()
+                self._output = self._step()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         return any("called a synchronizing" in str(warning.message) for warning in heard or ())
@@ -61,7 +66,7 @@ class Replay:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, stream=_capture_stream(stream.device), capture_error_mode="thread_local"):
-                self._step()
+                self._output = self._step()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

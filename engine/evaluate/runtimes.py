@@ -32,8 +32,9 @@ class EagerRuntime:
     def __init__(self, job: Job, precision: str, capacity: int) -> None:
         self.network: Callable[[Tensor], Tensor] = _network_for(job, DTYPES[precision])
         self.batch = job.blank(capacity).to(DTYPES[precision])
-        self.capturable = isinstance(job.classifier.model, nn.Module)
-        if self.capturable:
+        is_module = isinstance(job.classifier.model, nn.Module)
+        self.capturable = is_module and not job.hooked
+        if is_module:
             with contextlib.suppress(RuntimeError):  # a model that calls `view` needs the usual layout
                 self.network(self.batch[:2].contiguous(memory_format=torch.channels_last))
                 self.batch = self.batch.contiguous(memory_format=torch.channels_last)

@@ -10,16 +10,17 @@ from torch import Tensor
 from ...kernels.advance import Kept
 from ...kernels.dispatch import uses_triton
 from ...kernels.studio import instruction_set
+from ..gpu_waves import fit_wave
 from ..job import Job
-from ..probe import probe_images
-from ..protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
+from ..probe import extreme_images
+from ..protocol import MAX_DEPTH, best_depth, even_wave_size
 from .cpu import CpuExecutor, borrow_bases
 from .gpu import GpuExecutor
 from .gpu_memory import bytes_needed
+from .gpu_tuning import seconds_to_spend, tune
 from .plan import Plan
 
 _CPU_BUDGET = 1.5e9  # bytes of bases and of differences in flight
-_GPU_SLOTS = 2048
 _NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
 
 
@@ -57,23 +58,13 @@ class DeltaEvaluator:
         return CpuExecutor(plan, self.wave_size)
 
     def _on_gpu(self, job: Job, precision: str) -> Executor:
-        row_bytes, slot_bytes = bytes_needed(self.plan, precision)
-        room, slots = _gpu_budget(job.device), job.batch_size or _GPU_SLOTS
-        fewest = job.speculation or 1
-        self.wave_size = rows = even_wave_size(
-            job.rows, min(slots // fewest, room // (row_bytes + fewest * slot_bytes))
-        )
-        # Launching a pass costs what the card could do in about half a millisecond.
-        overhead = 5e10 / max(self.plan.multiply_adds(windowed=True), 1)
-        deepest = min(slots // rows, (room - rows * row_bytes) // (rows * slot_bytes), MAX_DEPTH)
-        self._fixed_depth = job.speculation or best_depth(rows, USUAL_ACCEPTANCE, overhead, deepest)
-        job.in_flight = rows * self._fixed_depth
-        self.burst = max(1, min(round(400 * overhead / job.in_flight), 32))
-        samples = probe_images(job, 4)
-        samples[2:] = 1 - samples[2:]
-        return GpuExecutor(self.plan, precision, rows, job.in_flight, samples)
+        sizes = (*bytes_needed(self.plan, precision), self.plan.multiply_adds(windowed=True))
+        self.wave_size, self._fixed_depth, self.burst = fit_wave(job, *sizes)
+        executor = GpuExecutor(self.plan, precision, self.wave_size, job.in_flight, extreme_images(job))
+        tune(executor, seconds_to_spend(executor, job.rows * job.steps))
+        return executor
 
-    def begin(self, images: Tensor) -> Tensor:
+    def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._canvas = images.flatten(1).T
         outputs = self.executor.rebuild(images)
         self._logits = self._finish(outputs) if self.plan.tail else outputs[0].flatten(1).double()
@@ -94,22 +85,12 @@ class DeltaEvaluator:
     def commit(self, kept: Kept) -> None:
         self.executor.commit(kept.depth)
         if not self.plan.tail:
-            depth = kept.depth[None, :, None]
-            chosen = self._candidates.take_along_dim(depth.clamp(min=0), 0)
-            self._logits.copy_(chosen.where(depth >= 0, self._logits)[0])
+            self._logits.copy_(kept.chosen(self._candidates, self._logits))
 
     def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
         assert self.plan.tail
         parts = zip(*(output.split(self._tail_batch) for output in outputs), strict=True)
         return torch.cat([self.plan.tail(*part) for part in parts])
-
-
-def _gpu_budget(device: torch.device) -> int:
-    """Most of the free memory. The rest is for the weights, and for the dense pass that rebuilds the bases."""
-    if device.type != "cuda":
-        return int(_CPU_BUDGET)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + cached))
 
 
 def _values_in_flight(plan: Plan) -> float:

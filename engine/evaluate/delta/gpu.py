@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.delta_channelwise import Operation, Taps, channelwise_
-from ...kernels.delta_commit import commit_
-from ...kernels.delta_convolve import Filter, Tiling, convolve_, pack_filter
+from ...kernels.delta_commit import Commit, commit_, list_commits
+from ...kernels.delta_convolve import Filter, Tiling, convolve_, pack_filter, tilings_on
+from ...kernels.delta_stage import write_base_
 from ...kernels.windows import lay_out_
 from ...models.modes import arithmetic
-from .gpu_memory import STORAGE, allocate, largest_window, measure_units
-from .gpu_tuning import tiling_for
+from .gpu_memory import STORAGE, allocate, largest_window, measure_units, recomputable, window_values
 from .plan import Kind, Plan, Stage, channel_vector
 from .reference import bases_of
 
@@ -26,26 +26,34 @@ class GpuExecutor:
         self._layout, self.buffers = allocate(plan, precision, measure_units(plan, samples), rows, slots, self.device)
         self._windows = [largest_window(plan, number) for number in range(len(plan.stages))]
         self._work = [self._prepare(number, stage) for number, stage in enumerate(plan.stages)]
-        self.tilings: dict[int, Tiling] = {
-            number: tiling_for(self.layer_key(number), self.operand_type(number), self.device)
-            for number, work in enumerate(self._work)
-            if isinstance(work, Filter)
-        }
+        self.rows, self.slots = rows, slots
+        self.recomputable = recomputable(plan, precision)
+        convolutions = [number for number, work in enumerate(self._work) if isinstance(work, Filter)]
+        self.tilings = {number: self.tilings_for(number)[0] for number in convolutions}
+        self.keep_journals(False)
+
+    def keep_journals(self, keep: bool) -> None:
+        """Whether even the stages that a commit could compute again write a journal."""
+        for number in self.recomputable:
+            size = self.slots * window_values(self.plan, number)
+            journal = torch.zeros(size, dtype=STORAGE[self.precision], device=self.device) if keep else None
+            self.buffers[number] = self.buffers[number]._replace(journal=journal)
+        commits = []
+        for stage, out, work in zip(self.plan.stages, self.buffers, self._work, strict=True):
+            if stage.keeps_base and out.journal is None:
+                assert isinstance(work, Filter)
+                commits.append(Commit(out, work, *(self.buffers[source] for source in stage.inputs)))
+            elif stage.keeps_base:
+                commits.append(Commit(out))
+        self._commits = list_commits(commits)
 
     def rebuild(self, images: Tensor) -> list[Tensor]:
-        self._rows = len(images)
+        self.rows = len(images)
         with arithmetic(self.device):
             for first in range(0, len(images), _REBUILD_BATCH):
                 part = images[first : first + _REBUILD_BATCH].contiguous(memory_format=torch.channels_last)
                 for number, value in bases_of(self.plan, part):
-                    stage, own = (
-                        self.buffers[number],
-                        (slice(first, first + len(part)), ..., slice(value.shape[1])),
-                    )
-                    assert stage.base is not None
-                    stage.base[own] = value = value.permute(0, 2, 3, 1)
-                    if stage.gate is not None:
-                        stage.gate[own] = (value / stage.unit).clamp(-65504, 65504)
+                    write_base_(self.buffers[number], slice(first, first + len(part)), value.permute(0, 2, 3, 1))
         return [self._base(number).clone() for number in self.plan.outputs]
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
@@ -56,14 +64,12 @@ class GpuExecutor:
         return [self._output(number, *index.shape) for number in self.plan.outputs]
 
     def commit(self, depth: Tensor) -> None:
-        for stage, window in zip(self.buffers, self._windows, strict=True):
-            if stage.base is not None:
-                commit_(stage, depth, window)
+        commit_(self._commits, depth)
 
     def run_stage(self, number: int) -> None:
         stage, out, work = self.plan.stages[number], self.buffers[number], self._work[number]
         addend = None if stage.addend is None else self.buffers[stage.addend]
-        sizes = (self._rows, self._proposals[0].numel() * self._windows[number])
+        sizes = (self.rows, self._proposals[0].numel() * self._windows[number])
         if isinstance(work, Filter):
             source, tf32 = self.buffers[stage.sources[0]], self.precision == "tf32"
             convolve_(out, source, addend, work, stage.activation, *sizes, self.tilings[number], tf32)
@@ -77,11 +83,16 @@ class GpuExecutor:
         source = self.buffers[self.plan.stages[number].sources[0]]
         return STORAGE[self.precision] if source.coarse is None else torch.float8_e4m3fn
 
-    def layer_key(self, number: int) -> str:
-        """Names a convolution's shape, for its tuned tiling."""
-        stage = self.plan.stages[number]
-        assert stage.weight is not None
-        return f"{self.precision} {list(stage.weight.shape)} window {self._windows[number]} {stage.addend is not None}"
+    def tilings_for(self, number: int) -> list[Tiling]:
+        """Those that fit in registers, the default first."""
+        out, tilings = self.buffers[number], tilings_on(self.device)
+        # fp8 holds two tiles of sums and fp32 has wider operands. An fp8 unit is that of a whole block's channels.
+        if self.operand_type(number).itemsize != 2:
+            return [tiling for tiling in tilings if tiling.positions <= 8 * tiling.warps]
+        fitting = [tiling for tiling in tilings if out.coarse is None or not tiling.registers]
+        if self.plan.stages[number].activation and out.gate is None:  # the rule needs more than ReLU's few values
+            return [tiling for tiling in fitting if tiling.positions <= 64]
+        return fitting
 
     def _prepare(self, number: int, stage: Stage) -> Filter | list[Operation]:
         out, sources = self.buffers[number], [self.buffers[source] for source in stage.sources]
@@ -133,19 +144,22 @@ class GpuExecutor:
     def _base(self, number: int) -> Tensor:
         base = self.buffers[number].base
         assert base is not None
-        return base[: self._rows, ..., : self.plan.stages[number].shape[0]].permute(0, 3, 1, 2)
+        return base[: self.rows, ..., : self.plan.stages[number].shape[0]].permute(0, 3, 1, 2)
 
     def _output(self, number: int, depth: int, rows: int) -> Tensor:
         stage = self.buffers[number]
         assert stage.journal is not None
+        channels = self.plan.stages[number].shape[0]
+        if not self.plan.tail:  # the logits have one position, which a proposal may not reach
+            _, _, height, width, first = stage.boxes[: depth * rows].unbind(1)
+            reached = height * width
+            values = stage.journal.view(-1, stage.channels)[first * reached, :channels]
+            return (values * stage.unit).where(reached[:, None] > 0, 0)[..., None, None]
         top, left, height, width, first = stage.boxes[: depth * rows, :, None, None].unbind(1)
         down = torch.arange(stage.height, device=self.device)[:, None] - top
         across = torch.arange(stage.width, device=self.device) - left
         inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
         values = stage.journal.view(-1, stage.channels)[(first + down * width + across) * inside]
-        delta = (
-            (values[..., : self.plan.stages[number].shape[0]] * stage.unit)
-            .where(inside[..., None], 0)
-            .permute(0, 3, 1, 2)
-        )
-        return (delta.unflatten(0, (depth, rows)) + self._base(number)).flatten(0, 1) if self.plan.tail else delta
+        delta = (values[..., :channels] * stage.unit).where(inside[..., None], 0).permute(0, 3, 1, 2)
+        changed: Tensor = delta.unflatten(0, (depth, rows)) + self._base(number)
+        return changed.flatten(0, 1)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.delta_commit import TILE
 from ...kernels.delta_convolve import channel_block
 from ...kernels.delta_stage import CHANNEL_STEP, Buffers
 from ...kernels.dispatch import ceil_div
@@ -15,6 +16,7 @@ from .reference import ReferenceExecutor
 
 STORAGE = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "fp8": torch.float16}
 _TYPICAL_PEAK = 128  # in units: 500 times below fp16's largest value, and two million above its smallest normal one
+_CHEAP_INPUTS = 512  # up to here, multiplying one proposal in ten again costs less than a journal for all ten
 
 
 def padded(stage: Stage) -> int:
@@ -25,15 +27,38 @@ def largest_window(plan: Plan, number: int) -> int:
     return max(math.prod(int(np.diff(window).max()) for window in plan.windows[number]), 1)
 
 
+def recomputable(plan: Plan, precision: str) -> set[int]:
+    """The stages whose Δ a commit can cheaply compute again, so that they need no journal."""
+
+    def is_cheap(stage: Stage) -> bool:
+        if stage.kind is not Kind.CONVOLUTION or not stage.activation:
+            return False
+        inputs = padded(plan.stages[stage.sources[0]])
+        pointwise = (stage.kernel, stage.padding, stage.groups) == ((1, 1), (0, 0), 1)
+        return pointwise and inputs <= _CHEAP_INPUTS and inputs % TILE == 0
+
+    return {number for number, stage in enumerate(plan.stages) if precision == "fp16" and is_cheap(stage)}
+
+
+def _kept_until_commit(plan: Plan, precision: str) -> set[int]:
+    """The stages whose Δ has a buffer of its own, beside any journal."""
+    read = {source for number in recomputable(plan, precision) for source in plan.stages[number].inputs}
+    return {number for number in read if not plan.stages[number].watched}
+
+
+def window_values(plan: Plan, number: int) -> int:
+    return largest_window(plan, number) * padded(plan.stages[number])
+
+
 def bytes_needed(plan: Plan, precision: str) -> tuple[int, int]:
-    """For each row of the wave, and for each slot."""
-    size = STORAGE[precision].itemsize
-    row = sum(6 * padded(stage) * math.prod(stage.shape[1:]) for stage in plan.stages if stage.keeps_base)
-    windows = [largest_window(plan, number) * padded(stage) for number, stage in enumerate(plan.stages)]
+    """For each row of the wave, and for each slot if every journal is kept."""
+    size, kept = STORAGE[precision].itemsize, _kept_until_commit(plan, precision)
+    row = sum(4 * padded(stage) * math.prod(stage.shape[1:]) for stage in plan.stages if stage.keeps_base)
+    windows = [window_values(plan, number) for number in range(len(plan.stages))]
     journal = sum(values for values, stage in zip(windows, plan.stages, strict=True) if stage.keeps_base)
-    shared = sum(_buffer_sizes(plan.share_buffers(lambda _: True), windows).values())
+    shared = sum(_buffer_sizes(plan.share_buffers(lambda number: number not in kept), windows).values())
     tail = sum(16 * math.prod(plan.stages[number].shape) for number in plan.outputs)
-    return row, size * (journal + 2 * shared) + tail
+    return row, size * (journal + sum(windows[number] for number in kept) + 2 * shared) + tail
 
 
 def measure_units(plan: Plan, images: Tensor) -> list[float]:
@@ -59,7 +84,7 @@ def allocate(
 ) -> tuple[Layout, list[Buffers]]:
     stages, dtype = plan.stages, STORAGE[precision]
     layout, geometries = _make_layout(plan, slots, device)
-    sizes = [slots * largest_window(plan, number) * padded(stage) for number, stage in enumerate(stages)]
+    sizes = [slots * window_values(plan, number) for number in range(len(stages))]
 
     def shared(needed: set[int], kind: torch.dtype, divisor: int = 1) -> list[Tensor | None]:
         numbers = plan.share_buffers(needed.__contains__)
@@ -74,16 +99,21 @@ def allocate(
     wide = {n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])}
     coarse = wide if precision == "fp8" else set()
     fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
-    deltas = shared({number for number in fine if not stages[number].watched}, dtype)
+    kept, without_journal = _kept_until_commit(plan, precision), recomputable(plan, precision)
+    deltas = shared({number for number in fine - kept if not stages[number].watched}, dtype)
+    for number in kept:
+        deltas[number] = torch.zeros(sizes[number], dtype=dtype, device=device)
     coarse_deltas, coarse_units = shared(coarse, torch.float8_e4m3fn), shared(coarse, torch.float32, 64)
     buffers = []
     for number, (stage, geometry) in enumerate(zip(stages, geometries, strict=True)):
-        journal = base = gate = None
-        if stage.keeps_base:
+        journal = base = gate = remainder = None
+        shape = (rows, *stage.shape[1:], padded(stage))
+        if stage.keeps_base and number not in without_journal:
             journal = torch.zeros(sizes[number], dtype=dtype, device=device)
-            base = torch.zeros((rows, *stage.shape[1:], padded(stage)), dtype=torch.float32, device=device)
-            if dtype is torch.float16 and stage.activation and stage.activation.name == "relu":
-                gate = torch.zeros_like(base, dtype=dtype)
+        if dtype is torch.float16 and stage.activation and stage.activation.name == "relu":
+            gate, remainder = torch.zeros((2, *shape), dtype=dtype, device=device)
+        elif stage.keeps_base:
+            base = torch.zeros(shape, dtype=torch.float32, device=device)
         places = (
             layout.boxes[geometry],
             layout.owners[int(layout.starts[geometry]) :],
@@ -95,6 +125,7 @@ def allocate(
             journal,
             base,
             gate,
+            remainder,
             coarse_deltas[number],
             coarse_units[number],
         )

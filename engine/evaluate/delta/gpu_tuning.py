@@ -1,39 +1,142 @@
-"""Each convolution's tiling: the one that `make gpu-check` found fastest on this card, or a default."""
+"""Time the forms that a GPU executor can take, as far as the job repays it, and remember the fastest for this card.
 
+The forms are each convolution's tiling, and whether cheap stages write a journal. All make the same sums.
+"""
+
+import contextlib
+import functools
+import hashlib
 import json
+import math
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
 
 import torch
 
-from ...kernels.delta_convolve import TILINGS, Tiling
+from ...kernels.dispatch import compile_together, power_of_two, triton
+from ..probe import clock
+from ..protocol import USUAL_ACCEPTANCE
+from .gpu import GpuExecutor
+from .gpu_memory import largest_window
+
+_SHARE = 0.05  # of the job's likely time, that tuning may take
+_LEAST_SECONDS = 2  # about one compilation
+_REPEATS = 5
 
 
-def tilings_of(dtype: torch.dtype) -> tuple[Tiling, ...]:
-    """Those that fit in registers, the default first. fp8 holds two tiles of sums, and fp32 wider operands."""
-    return TILINGS if dtype.itemsize == 2 else tuple(t for t in TILINGS if t.positions <= 8 * t.warps)
+class Knob(NamedTuple):
+    name: str  # with all that its best setting depends on
+    settings: Sequence[object]  # the default first
+    apply: Callable[..., None]
+    work: Callable[[], object]  # what to time
 
 
-def tiling_for(key: str, dtype: torch.dtype, device: torch.device) -> Tiling:
-    choices, tuned = tilings_of(dtype), _read(device).get(key)
-    return next((tiling for tiling in choices if list(tiling) == tuned), choices[0])
+def seconds_to_spend(executor: GpuExecutor, queries: int) -> float:
+    """From counts, so that a short job times nothing."""
+    likely = queries * (executor.plan.multiply_adds(windowed=True) / 1e14 + 5e-4 / executor.slots)
+    return _SHARE * likely if _SHARE * likely >= _LEAST_SECONDS else 0
 
 
-def remember(device: torch.device, tilings: dict[str, Tiling]) -> Path:
-    path = _path(device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(_read(device) | tilings, indent=1))
-    return path
+def tune(executor: GpuExecutor, seconds: float) -> None:
+    """Take what is remembered, and time the rest, the heaviest first, for that long. It spoils the bases."""
+    path, deadline = _cache_of(executor.device), monotonic() + seconds
+    known, run_step, has_stepped = _read(path), _stepper(executor), False
+    for knob in _knobs(executor, run_step):
+        names = list(map(str, knob.settings))
+        best = known.get(knob.name)
+        if best not in names and monotonic() < deadline:
+            if not has_stepped:
+                compile_together(run_step)
+                run_step()  # lays out the windows
+                has_stepped = True
+            best = known[knob.name] = str(_fastest(knob, executor.device))
+            _write(path, _read(path) | {knob.name: best})
+        if best in names:
+            knob.apply(knob.settings[names.index(best)])
+    compile_together(run_step)
 
 
-def _path(device: torch.device) -> Path:
-    card = re.sub(r"\W+", "-", torch.cuda.get_device_name(device)) if device.type == "cuda" else "cpu"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spoof-engine", f"{card}.json")
+def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = _REPEATS) -> float:
+    work()
+    began = clock(device)
+    for _ in range(repeats):
+        work()
+    return (clock(device) - began) / repeats
 
 
-def _read(device: torch.device) -> dict[str, list[int]]:
+def _fastest(knob: Knob, device: torch.device) -> object:
+    def work_in_each_setting() -> None:
+        for setting in knob.settings:
+            knob.apply(setting)
+            knob.work()
+
+    compile_together(work_in_each_setting)
+    times = []
+    for setting in knob.settings:
+        knob.apply(setting)
+        try:
+            times.append(seconds_of(knob.work, device))
+        except triton.OutOfResources:  # more shared memory than this card has
+            times.append(math.inf)
+    times[0] *= 0.98  # so that noise seldom displaces the default
+    return knob.settings[times.index(min(times))]
+
+
+def _knobs(executor: GpuExecutor, run_step: Callable[[], None]) -> list[Knob]:
+    plan, knobs = executor.plan, []
+    context = f"Triton {triton.__version__}, {executor.precision}, {power_of_two(executor.slots)} slots"
+    for number in sorted(executor.tilings, key=lambda number: -plan.stage_multiply_adds(number, windowed=True)):
+        stage = plan.stages[number]
+        assert stage.weight is not None
+        activation = stage.activation and stage.activation.name
+        layer = [*stage.weight.shape, largest_window(plan, number), stage.addend is not None, activation]
+        apply, work = (
+            functools.partial(executor.tilings.__setitem__, number),
+            functools.partial(executor.run_stage, number),
+        )
+        knobs.append(Knob(f"{context}, tiling of {layer}", executor.tilings_for(number), apply, work))
+    if executor.recomputable:
+        network = hashlib.sha256("".join(knob.name for knob in knobs).encode()).hexdigest()[:12]
+        knobs.insert(0, Knob(f"{context}, journals of {network}", (False, True), executor.keep_journals, run_step))
+    return knobs
+
+
+def _stepper(executor: GpuExecutor) -> Callable[[], None]:
+    """A pass over random proposals, of which the usual share is accepted."""
+    shape, generator = (executor.slots // executor.rows, executor.rows), torch.Generator().manual_seed(0)
+    values = math.prod(executor.plan.stages[0].shape)
+    index = torch.randint(values, shape, generator=generator, device="cpu").to(executor.device)
+    change = torch.full(shape, 0.01, dtype=torch.float32, device=executor.device)
+    accepts = torch.rand(executor.rows, generator=generator, device="cpu") < 1 - (1 - USUAL_ACCEPTANCE) ** shape[0]
+    depth = accepts.long().sub(1).to(executor.device)
+
+    def run_step() -> None:
+        executor.propagate(index, change)
+        executor.commit(depth)
+
+    return run_step
+
+
+def _cache_of(device: torch.device) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spoof-engine")
+    card = re.sub(r"\W+", "-", torch.cuda.get_device_name(device))
+    return Path(os.environ.get("SPOOF_CACHE") or usual, f"{card}.json")
+
+
+def _read(path: Path) -> dict[str, str]:
     try:
-        return dict(json.loads(_path(device).read_text()))
+        return dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):  # it is only a cache
         return {}
+
+
+def _write(path: Path, choices: dict[str, str]) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        own = path.with_suffix(f".{os.getpid()}")  # several workers may tune at once
+        own.write_text(json.dumps(choices, indent=1))
+        own.replace(path)

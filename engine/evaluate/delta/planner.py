@@ -50,7 +50,7 @@ def make_plan(program: ExportedProgram, mean: tuple[float, ...] | None, std: tup
         return Plan(builder.stages, outputs)
     frontier, tail, rest = cut_tail(program, maps, constants)
     outputs = [builder.watch(maps[node]) for node in frontier]
-    device = source.meta["val"].device
+    device = program.example_inputs[0][0].device
     with FlopCounterMode(display=False) as counter:
         tail(*(torch.zeros(1, *builder.stages[stage].shape, device=device) for stage in outputs))
     first = next((name_of(node) for node in rest if name_of(node) != "sym_size"), "the output")

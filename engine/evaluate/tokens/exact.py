@@ -27,7 +27,7 @@ class _TokenEvaluator(abc.ABC):
     def __init__(self, plan: TokenPlan, copies: int, dtype: torch.dtype) -> None:
         self._plan, self._copies, self._dtype = plan, copies, dtype
 
-    def begin(self, images: Tensor) -> Tensor:
+    def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._canvas, self._rows = images.flatten(1).T, torch.arange(len(images), device=images.device)
         self._tokens = self._plan.embed(images)
         self._levels = torch.arange(self._copies, device=images.device)[:, None]
