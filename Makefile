@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := setup.py $(shell find bindings csrc -type f)
 
-.PHONY: run test lint bench gpu-check
+OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.2.6
+
+.PHONY: run test test-slow lint bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
 
 run: .venv/built
 	$(BIN)/python scripts/demo.py
 
 test: .venv/built
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-slow: .venv/built
+	$(BIN)/python -m pytest -q -m slow
 
 lint: .venv/built
 	$(BIN)/ruff check .
@@ -20,7 +25,26 @@ bench: .venv/built
 
 # Installs nothing: it takes .venv if there is one, else the torch and Triton that $(PYTHON) has.
 gpu-check:
-	$(if $(wildcard .venv/built),$(BIN)/python,$(PYTHON)) -m benches.gpu_check
+ifneq ($(wildcard .venv/built),)
+	$(BIN)/python -m benches.gpu_check
+else
+	$(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -m benches.gpu_check
+endif
+
+gpu-counts: .venv/built
+	PYTHONPATH=. $(BIN)/python tests/stub_launches.py 90 resnet50:random
+
+gpu-rehearsal: .venv/built
+	OMP_NUM_THREADS=1 $(BIN)/python tests/rehearse_gpu_check.py
+
+gpu-rehearsal-oldest: .venv/oldest/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python tests/rehearse_gpu_check.py
+
+# The oldest versions that are supported, laid over .venv. Triton 3.6's interpreter fails on later NumPy.
+.venv/oldest/installed: | .venv/built
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) $(OLDEST)
+	touch $@
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -22,6 +22,8 @@ from engine.results.pixels import unpack
 from engine.results.table import Table
 from engine.studies.photos import open_photos
 
+from .figures import record
+
 Attack = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -104,6 +106,7 @@ def speed(classifier: engine.Classifier, images: Tensor, targets: Tensor, ours: 
             row = {"attack": name, "by": f"ours: {route} ({config['backend']} {config['precision']})"}
             ratio = f"{rate / max(rates.values()):.2f}×" if rates else ""
             rows.append(row | {"iterations/s": rate, "to the best peer": ratio, "set-up, s": seconds["setup"]})
+            record(f"{name} {classifier.name}", **rates, **{f"ours: {route}": rate})
     return Table(f"{classifier.name}, {len(images)} images", rows)
 
 

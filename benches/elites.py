@@ -19,6 +19,8 @@ from engine.models.modes import arithmetic, isolated, resolve_device
 from engine.studies.bench import time_passes
 from engine.studies.peers import passes_of
 
+from .figures import record
+
 LIVE_NODES = 50
 
 
@@ -40,17 +42,18 @@ def large_genomes(count: int) -> Genomes:
     return genomes
 
 
-def time_renderers(device: torch.device, seconds: float) -> str:
-    genomes, studio = large_genomes(1000 if device.type == "cuda" else 32), open_studio()
-    images = torch.empty(len(genomes), 3, 224, 224, device=device)
+def time_renderers(device: torch.device, seconds: float, count: int, side: int) -> str:
+    genomes, studio = large_genomes(count if device.type == "cuda" else min(count, 32)), open_studio()
+    images = torch.empty(len(genomes), 3, side, side, device=device)
     palette = torch.arange(256, device=device).repeat(3, 1) / 255
     ours = time_passes(lambda: render_(studio, genomes, images, palette), len(genomes), seconds, device)["rate"]
+    few = range(min(count, 8))
     plain = time_passes(
-        lambda: [render_reference(genomes, row, 224, 224, device) for row in range(8)], 8, seconds, device
+        lambda: [render_reference(genomes, row, side, side, device) for row in few], len(few), seconds, device
     )["rate"]
-    return (
-        f"renderer, {LIVE_NODES} live nodes, 3×224×224: {ours:,.0f} images/s; PyTorch {plain:,.0f}; {ours / plain:.1f}×"
-    )
+    title = f"renderer, {LIVE_NODES} live nodes, 3×{side}×{side}"
+    record(title, images_per_second=ours, pytorch=plain)
+    return f"{title}: {ours:,.0f} images/s; PyTorch {plain:,.0f}; {ours / plain:.1f}×"
 
 
 def whole_run_rate(
@@ -91,6 +94,7 @@ class Comparison:
             whole_run_rate(fool, classifier, generations, targets=range(self.targets), **options)
             for fool in (engine.direct_fool, engine.cppn_fool)
         ]
+        record(f"MAP-Elites {model}", bare=bare, direct_fool=rates[0], cppn_fool=rates[1])
         return [model, f"{bare:,.1f}", *(f"{rate:,.1f} ({rate / bare:.1%})" for rate in rates)]
 
 
@@ -105,7 +109,8 @@ def main() -> None:
     device = resolve_device(given.device)
     path = ("compile", "fp16") if device.type == "cuda" else ("onnx", "fp32")
     comparison = Comparison(device, *path, given.population, given.targets, given.seconds)
-    print(time_renderers(device, given.seconds / 4), flush=True)
+    side = engine.Classifier(given.models[0]).input_shape[-1]
+    print(time_renderers(device, given.seconds / 4, given.targets, side), flush=True)
     for model in given.models:
         print("{}, images/s: bare {}, Direct-Fool {}, CPPN-Fool {}".format(*comparison.row(model)), flush=True)
 

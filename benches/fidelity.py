@@ -39,7 +39,7 @@ def measure_lost_gain(
         evaluator = choose(Job(classifier, device, len(images), 1, speculation=1), backend, precision).evaluator
         columns = []
         for rows in torch.arange(len(images)).split(evaluator.wave_size):
-            base, gains = target_odds(evaluator.begin(images[rows]), targets[rows])[0], []
+            base, gains = target_odds(evaluator.begin(images[rows], targets[rows]), targets[rows])[0], []
             for place, new in zip(index[:, rows], value[:, rows], strict=True):
                 gains.append(target_odds(evaluator.query(place[None], new[None]), targets[rows])[0] - base)
                 evaluator.commit(nothing_kept(len(rows), device))

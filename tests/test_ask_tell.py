@@ -47,9 +47,7 @@ def test_the_same_images_as_spoof(classifier, library, answer, copy):
     assert_as_spoof(search.result(), classifier, 100)
 
 
-@pytest.mark.gpu
-def test_cupy_arrays(classifier):
-    cupy = pytest.importorskip("cupy")
+def test_cupy_arrays(classifier, cupy):
     search = SpoofSearch(SHAPE, TARGETS, seed=2, library="cupy")
     for _ in range(51):
         search.tell(cupy.asarray(classifier(torch.from_numpy(search.ask(copy=False).get())).numpy()))

@@ -17,6 +17,7 @@ from engine.evaluate.delta.plan import Kind
 from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.delta.reference import ReferenceExecutor
 from engine.evaluate.job import Job
+from engine.evaluate.probe import probe_targets
 from engine.kernels.advance import Kept
 from engine.kernels.swap import swap_reference_
 from engine.models.modes import arithmetic, isolated
@@ -43,7 +44,7 @@ def assert_follows_the_model(job, evaluator, rounds=4, share=1e-4):
         return network(classifier.normalise(batch.cpu().double()))
 
     with arithmetic(device):
-        base = evaluator.begin(images).double().cpu().clone()
+        base = evaluator.begin(images, probe_targets(job, ROWS)).double().cpu().clone()
         # A dense fp32 pass's own error sets the scale of what rounding may do.
         rounding = 8 * (classifier(images).cpu() - truth(images)).abs().max() + 1e-6 * base.abs().max()
         assert (base - truth(images)).abs().max() <= 4 * rounding

@@ -199,9 +199,7 @@ def test_every_build_renders_the_same_bits(chaotic, monkeypatch):
     assert (images[0][0] * 255 - cppn.render_reference(chaotic, 0, 96, 96, CPU)).abs().max() > 2
 
 
-@pytest.mark.gpu
-def test_cuda_renders_the_same_bits(chaotic):
-    pytest.importorskip("cupy")
+def test_cuda_renders_the_same_bits(chaotic, cupy):
     for genomes in (chaotic, grown_genomes(50, 3, 300, 0), grown_genomes(3, 1, 50, 0)):
         assert torch.equal(engine.render_cppn(genomes, (67, 93), "cuda").cpu(), engine.render_cppn(genomes, (67, 93)))
 

@@ -1,53 +1,58 @@
+"""Every kernel through Triton's compiler and launcher, for three generations of card. Nothing is computed."""
+
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from networks import NETWORKS
 
 pytest.importorskip("triton")
 
-REAL_MODELS = ("resnet50", "alexnet", "vgg16")
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, on sm_86 and sm_89
+from stand_in.driver import SHARED_MEMORY_OF_AN_SM
+
+ROOT = Path(__file__).parent.parent
 
 
-def compiled(capability, precision, *names):
+def launched(capability, subject):
+    """Each launch's arguments are checked on the way, by the stub driver."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [
-        sys.executable,
-        Path(__file__).with_name("compile_for_gpu.py"),
-        str(capability),
-        precision,
-        *names,
-    ]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
-    assert [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > SMALLEST_SHARED_MEMORY] == []
-    return kernels
+    command = [sys.executable, ROOT / "tests" / "stub_launches.py", str(capability), subject]
+    return json.loads(subprocess.check_output(command, env=environment | {"PYTHONPATH": str(ROOT)}))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_and_delta_rule_compiles(capability):
-    names = {kernel["name"] for kernel in compiled(capability, "fp16", "climb", "elites", *NETWORKS)}
-    assert names >= {
-        "_draw",
-        "_swap",
-        "_select",
-        "_odds",
-        "_advance",
-        "_boxes",
-        "_owners",
-        "_channelwise",
-        "_commit",
-        "_breed",
-        "_select_elites",
-    }
+def kernels_in_the_source():
+    text = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    return set(re.findall(r"\blaunch\(\s*(_\w+)", text))
 
 
-@pytest.mark.parametrize(("capability", "precision"), [(80, "fp16"), (90, "fp16"), (90, "fp8")])
-def test_real_models_use_tensor_cores_and_pipelined_loads(capability, precision):
-    products = [kernel for kernel in compiled(capability, precision, *REAL_MODELS) if kernel["name"] == "_convolve"]
-    assert len(products) >= 8
-    assert all(kernel["wgmma" if capability == 90 else "mma"] and kernel["pipelined"] for kernel in products)
-    assert any(kernel["fp8"] for kernel in products) == (precision == "fp8")
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_in_every_form_fits_the_card(capability):
+    groups = launched(capability, "every-kernel")
+    kernels = [kernel for group in groups.values() for kernel in group]
+    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source()
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY_OF_AN_SM[capability] - 1024, kernel
+        assert kernel["blocks"] >= 1, kernel
+        # In a light kernel, ptxas may choose to spill a word or two so that one more block fits.
+        assert kernel["spilled"] <= (0 if kernel["registers"] > 96 else 16), kernel
+    tensor_cores = "wgmma" if capability == 90 else "mma"
+    for precision in {"fp16", "tf32", "fp8"} & set(groups):
+        products = [kernel["instructions"] for kernel in groups[precision] if kernel["name"] == "_convolve"]
+        assert all({tensor_cores, "pipelined"} <= set(instructions) for instructions in products)
+        assert any("fp8" in instructions for instructions in products) == (precision == "fp8")
+
+
+def test_a_step_of_resnet_50_on_hopper():
+    counts = launched(90, "resnet50:random")
+    assert counts["Triton launches"]["_commit"] == 1
+    assert counts["launches"] <= 80
+    assert counts["spilled"] == 0
+    assert max(map(int, counts["registers"])) <= 128
+    assert min(map(int, counts["blocks an SM"])) >= 2
+    assert counts["instructions"] == ["pipelined", "wgmma"]
+    assert counts["targets a wave"] == 1000
+    moved = counts["bytes a query"]
+    assert moved["journal"] + moved["gate"] < 0.3 * sum(moved.values())

@@ -156,9 +156,7 @@ def test_numpy_arrays_change_in_place():
     change_and_undo(np)
 
 
-@pytest.mark.gpu
-def test_cupy_arrays_change_in_place_on_the_callers_stream():
-    cupy = pytest.importorskip("cupy")
+def test_cupy_arrays_change_in_place_on_the_callers_stream(cupy):
     with cupy.cuda.Stream():
         change_and_undo(cupy)
 

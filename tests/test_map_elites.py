@@ -50,11 +50,9 @@ def test_a_run_does_not_depend_on_chunks_or_back_end(fool, classifier):
 
 
 @both
-def test_the_triton_kernels_give_the_same_run(fool, classifier, triton_device):
-    result = fool(classifier, 9, 5, precision="fp32", device=triton_device)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine.kernels.dispatch.TRITON_DEVICES", {"cuda"})
-        assert torch.equal(result.images, fool(classifier, 9, 5, device="cpu").images)
+def test_the_triton_kernels_give_the_same_run(fool, classifier, gpu):
+    result = fool(classifier, 9, 5, precision="fp32", device=gpu)
+    assert torch.equal(result.images, fool(classifier, 9, 5, device="cpu").images)
 
 
 @both

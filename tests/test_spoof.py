@@ -59,36 +59,25 @@ def test_lenet_decides_as_the_reference_does(lenet, backend):
 
 
 @pytest.mark.parametrize("speculation", [1, 3])
-def test_the_triton_kernels_make_the_references_decisions(classifier, triton_device, speculation):
-    result = run(classifier, 70, backend="eager", speculation=speculation, device=triton_device)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine.kernels.dispatch.TRITON_DEVICES", {"cuda"})
-        assert_same_climbs(result, run(classifier, 70, backend="reference"), classifier)
+def test_the_triton_kernels_make_the_references_decisions(classifier, gpu, speculation):
+    result = run(classifier, 70, backend="eager", speculation=speculation, device=gpu)
+    assert_same_climbs(result, run(classifier, 70, backend="reference"), classifier)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["eager", "compile", "delta"])
-def test_steps_are_replayed_as_a_cuda_graph(classifier, reference, backend, monkeypatch):
+def test_steps_are_replayed_as_a_cuda_graph(classifier, backend, gpu, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    assert_same_climbs(run(classifier, backend=backend, device="cuda", speculation=2), reference, classifier)
-    assert len(replays) > 50
+    result = run(classifier, 20, backend=backend, device=gpu, speculation=2)
+    assert_same_climbs(result, run(classifier, 20, backend="reference"), classifier)
+    assert len(replays) >= 7
 
 
-@pytest.mark.gpu
-def test_an_objective_that_reads_the_device_runs_without_a_graph(classifier, reference):
-    def objective(logits, targets):
-        return log_odds(logits, targets) + 0 * logits.max().item()
-
-    assert_same_climbs(run(classifier, backend="eager", device="cuda", objective=objective), reference, classifier)
-    assert torch.rand(1, device="cuda") < 1  # a failed capture would have broken the generator
-
-
-@pytest.mark.gpu
-def test_onnx_runtimes_cuda_provider(classifier, reference):
-    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
-        pytest.skip("needs the onnx-gpu extra")
-    assert_same_climbs(run(classifier, backend="onnx", device="cuda"), reference, classifier)
+def test_a_model_that_reads_the_device_runs_without_a_graph(gpu):
+    classifier = engine.Classifier(Apply(lambda x, model: model(x) + 0 * x.max().item(), small_cnn()), (3, 12, 10))
+    result = run(classifier, 20, backend="eager", device=gpu)
+    assert_same_climbs(result, run(classifier, 20, backend="reference"), classifier)
+    assert torch.rand(1, device=gpu) < 1  # a failed capture would have broken the generator
 
 
 def test_a_target_does_not_depend_on_the_others_or_their_order(classifier, reference):

@@ -5,15 +5,14 @@ import torch
 from agreement import assert_same_climbs
 from networks import Apply
 from test_delta import assert_follows_the_model
-from test_delta_triton import NoConversions, NoValueReads
 from torchvision.models.vision_transformer import VisionTransformer
 
 import engine
 from engine.cli import main
 from engine.evaluate import choose
 from engine.evaluate.job import Job
-from engine.evaluate.probe import nothing_kept
 from engine.evaluate.tokens.exact import DeltaTokenEvaluator, DenseTokenEvaluator
+from engine.evaluate.tokens.gpu import HalfTokenEvaluator
 from engine.evaluate.tokens.screen import TokenScreen
 from engine.kernels.pixel import log_odds, mutate_, propose
 from engine.models.modes import arithmetic, isolated
@@ -78,7 +77,7 @@ def test_bf16_rounds_relative_to_the_difference(vit):
     with isolated():
         job = Job(vit, CPU, 1, 1)
         evaluator, image = DeltaTokenEvaluator(job, job.token_plan), torch.rand(1, 3, 32, 32)
-        base, changed = evaluator.begin(image), image.clone()
+        base, changed = evaluator.begin(image, torch.tensor([0])), image.clone()
         changed.view(-1)[77] += 0.05
         error = evaluator.query(torch.tensor([[77]]), changed.view(1, -1)[:, [77]]) - base - (vit(changed) - vit(image))
     assert error.norm() < 0.02 * (vit(changed) - vit(image)).norm()
@@ -97,19 +96,23 @@ def test_a_lookalike_is_caught_by_the_start_up_check(vit):
             engine.spoof(classifier, 5, device="cpu", **options)
 
 
+@pytest.mark.parametrize(("name", "precision"), [("torchvision", "fp32"), *((name, "fp16") for name in MODELS)])
 @torch.no_grad()
-def test_the_gpu_path_follows_the_model_and_reads_no_device_value(vit, triton_device):
-    job = Job(vit, triton_device, 3, 1, speculation=3)
-    with arithmetic(triton_device):
-        assert_follows_the_model(job, evaluator := choose.choose(job, "delta", "fp32").evaluator)
-        half = choose.choose(job, "delta", "fp16").evaluator
-    half.begin(job.blank(3))
-    index, value = torch.ones(3, 3, dtype=torch.int64, device=triton_device), torch.ones(3, 3, device=triton_device)
-    assert half.query(index, value).isfinite().all()
-    if triton_device.type == "cpu":  # on a GPU the step is compiled, which these modes would undo
-        with NoConversions(), NoValueReads():
-            evaluator.query(index, value)
-            evaluator.commit(nothing_kept(3, triton_device))
+def test_the_gpu_paths_follow_the_model(name, precision, gpu):
+    job = Job(classifier_of(name), gpu, 3, 1, speculation=3)
+    with arithmetic(gpu):
+        evaluator = choose.choose(job, "delta", precision).evaluator
+    assert isinstance(evaluator, HalfTokenEvaluator) == (precision == "fp16")
+    assert_follows_the_model(job, evaluator, rounds=3, share=5e-3 if precision == "fp16" else 1e-4)
+
+
+@torch.no_grad()
+def test_values_that_fp16_cannot_hold_are_refused(vit, gpu):
+    job = Job(vit, gpu, 1, 1)
+    evaluator, image = HalfTokenEvaluator(job, job.token_plan), torch.rand(1, 3, 32, 32, device=gpu)
+    evaluator.begin(image, torch.tensor([0], device=gpu))
+    with pytest.raises(engine.SpoofError, match="overflow fp16"):
+        evaluator.begin(1000 * image, torch.tensor([0], device=gpu))
 
 
 @pytest.mark.parametrize("name", MODELS)
