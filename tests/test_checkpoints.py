@@ -122,7 +122,8 @@ def test_an_error_in_the_callback_loses_no_work(attack, classifier, tmp_path):
 
 
 def test_a_failing_service_is_never_asked_the_same_proposal_twice(classifier, tmp_path):
-    budget = [50]
+    first_checks, last_checks = 24, 17  # in calls
+    budget = [first_checks + 2 + 46]
 
     def service(images):
         budget[0] -= 1
@@ -134,12 +135,13 @@ def test_a_failing_service_is_never_asked_the_same_proposal_twice(classifier, tm
     with pytest.raises(ConnectionError) as caught:
         engine.spoof(engine.Classifier(service, classifier.input_shape), 60, **options)
     partial = caught.value.result
-    assert partial.queries.tolist() == [46, 46]  # less two probes, and the start of two slices
+    assert partial.queries.tolist() == [46, 46]  # less the checks, and the start of two slices
     assert partial.confidence.isnan().all()
     assert (partial.history.confidence[:, -1] > partial.history.confidence[:, 0]).all()
-    budget[0] = 14 + 4
+    budget[0] = first_checks + 1 + 14 + 2 + last_checks  # with the start of a slice, and two final images
     resumed = engine.spoof(engine.Classifier(service, classifier.input_shape), 60, **options)
     assert_same_run(resumed, engine.spoof(classifier, 60, targets=[0, 1], device="cpu"))
+    assert budget == [0]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import argparse
-import logging
 import sys
 from collections import namedtuple
 
@@ -34,8 +33,8 @@ def assert_climbs_truly(classifier, probabilities, **options):
         lambda z: z.softmax(1),
         lambda z: z.log_softmax(1),
         lambda z: z[:, :, None, None],
-        lambda z: (z, z[:, :2]),
-        lambda z: [z.repeat(1, 3), z],
+        lambda z: (z.argmax(1), z),
+        lambda z: [z.softmax(1), z],
         lambda z: {"features": z * 2, "logits": z},
         lambda z: namedtuple("Output", "aux logits")(-z, z),
     ],
@@ -142,15 +141,18 @@ def test_the_class_names_are_in_torchvisions_order():
     assert sum(ours.split(",")[0] == name for ours, name in zip(imagenet_labels(), theirs, strict=True)) >= 995
 
 
-def test_a_bare_torchvision_model_gets_imagenets_preprocessing_only_with_its_own_head(caplog):
-    with caplog.at_level(logging.WARNING):
-        classifier = Classifier(torchvision.models.squeezenet1_1())
-    assert (classifier.mean, classifier.std, classifier.input_shape) == (
-        IMAGENET_MEAN,
-        IMAGENET_STD,
-        (3, 224, 224),
-    )
-    assert len(caplog.records) == 1
+def test_a_bare_torchvision_model_gets_a_preprocessing_only_with_its_published_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
+    model, published = torchvision.models.efficientnet_b1(), torchvision.models.EfficientNet_B1_Weights.IMAGENET1K_V2
+    (tmp_path / "checkpoints").mkdir()
+    torch.save(model.state_dict(), download := tmp_path / "checkpoints" / published.url.split("/")[-1])
+    classifier = Classifier(model)
+    assert (classifier.mean, classifier.std, classifier.input_shape) == (IMAGENET_MEAN, IMAGENET_STD, (3, 240, 240))
+    model.classifier[1].weight.data *= 2
+    with pytest.raises(SpoofError, match='normalize="imagenet"'):
+        Classifier(model)
+    with pytest.raises(SpoofError, match='normalize="imagenet"'):
+        Classifier("efficientnet_b1", weights=download)
     tuned = torchvision.models.squeezenet1_1(num_classes=7)
     with pytest.raises(SpoofError, match='normalize="imagenet"'):
         Classifier(tuned)

@@ -222,3 +222,15 @@ def test_a_real_model_is_attacked_on_the_tuned_path(pretrained):
     images = F.interpolate(torch.rand(2, 3, 20, 20), 224, mode="bilinear")
     found = engine.pgd(model, images, targets=["peacock", 640], steps=10, epsilon=8 / 255, backend="eager")
     assert model(found.images).argmax(1).tolist() == found.predicted.tolist() == [84, 640]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_images_a_rounding_error_outside_the_range_are_clamped(lenet, dtype):
+    inside = (torch.rand(2, 1, 28, 28) > 0.5).to(dtype)
+    outside = inside * (1 + 4e-7) - 2e-7
+    found, expected = (engine.pgd(lenet, images, targets=1, steps=2) for images in (outside, inside))
+    assert torch.equal(found.images, expected.images)
+    assert torch.equal(engine.spoof(lenet, 1, targets=[0, 1], init=outside).images_at(0), inside.float())
+    assert outside.min() < 0
+    with pytest.raises(engine.SpoofError, match="not normalised"):
+        engine.pgd(lenet, inside - 0.002, targets=1)

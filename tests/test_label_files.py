@@ -31,6 +31,8 @@ def read(tmp_path, text):
         "ClassId,SignName\n2,cat\n0,ant\n1,honey bee, bee",
         "id,name\n2.0,cat\n0.0,ant\n1.0,honey bee, bee",
         "2.0,cat\n0.0,ant\n1.0,honey bee, bee",
+        "2E+00,cat\n0E+00,ant\n1E+00,honey bee, bee",
+        "cat 2.000e+00\nant 0.000e+00\nhoney bee, bee 1.000e+00",
         "id,,name\n2,,cat\n0,,ant\n1,,honey bee, bee",
         "Nr;Klasse\n2;cat\n0;ant\n1;honey bee, bee",
         'Animals\n\nname,count,index\ncat,0,2\nant,1,0\n"honey bee, bee",2,1',

@@ -87,7 +87,10 @@ def test_what_cannot_be_scored_again_is_refused(gpu):
     classifier = dim_classifier()
     with pytest.raises(engine.SpoofError, match="needs a CUDA device"):
         engine.spoof(classifier, 2, precision="fp16+fp32", device="cpu")
-    with pytest.raises(engine.SpoofError, match="not for an objective"):
+    with pytest.raises(engine.SpoofError, match="an objective"):
         engine.spoof(classifier, 2, precision="fp16+fp32", objective=log_odds, device=gpu)
+    sigmoids = engine.Classifier(nn.Sequential(classifier.model, nn.Sigmoid()), classifier.input_shape)
+    with pytest.raises(engine.SpoofError, match="sigmoids"):
+        engine.spoof(sigmoids, 2, precision="fp16+fp32", device=gpu)
     with pytest.raises(engine.SpoofError, match="MAP-Elites"):
         engine.direct_fool(classifier, 4, 2, precision="fp16+fp32", device=gpu)

@@ -108,6 +108,25 @@ def test_what_format_1_stored_still_opens_and_resumes(name, lenet, tmp_path):
     assert resumed.config["timings"]["search"] >= stored.config["timings"]["search"]
 
 
+def test_a_checkpoint_of_0_2_0_goes_on_past_a_final_softmax(lenet, tmp_path, caplog):
+    shutil.copytree(STORED / "0.2.0-softmax-spoof", tmp_path, dirs_exist_ok=True)
+    model = engine.Classifier(torch.nn.Sequential(lenet.model, torch.nn.Softmax(1)), lenet.input_shape)
+    with caplog.at_level("INFO", "engine"):
+        resumed = engine.spoof(model, 80, targets=[3, 7], checkpoint=tmp_path, device="cpu")
+    assert "Resuming from the checkpoint at step 40" in caplog.text
+    assert torch.equal(resumed.images, engine.spoof(lenet, 80, targets=[3, 7], device="cpu").images)
+
+
+def test_elites_that_0_2_0_scored_by_their_share_of_a_sum_are_not_lost_to_worse_ones(lenet, tmp_path):
+    shutil.copytree(STORED / "0.2.0-sigmoids-cppn", tmp_path, dirs_exist_ok=True)
+    model = engine.Classifier(lambda x: lenet(x).sigmoid(), lenet.input_shape, outputs="probabilities")
+    options = {"population": 10, "targets": [3, 7], "device": "cpu"}
+    stored = engine.cppn_fool(model, generations=5, checkpoint=shutil.copytree(tmp_path, tmp_path / "copy"), **options)
+    extended = engine.cppn_fool(model, generations=6, checkpoint=tmp_path, **options)
+    torch.testing.assert_close(stored.confidence, lenet(stored.images)[[0, 1], [3, 7]].sigmoid())
+    assert (extended.confidence >= stored.confidence).all()
+
+
 def test_a_search_saved_in_format_1_goes_on(lenet):
     search = engine.SpoofSearch.load(STORED / "format-1-search.safetensors")
     for _ in range(20):

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from ..kernels.odds import target_odds
-from ..results.result import History, confidence_in
+from ..models.confidence import confidence_in, stated_odds
+from ..results.result import History, predicted_by
 from .ledger import HISTORY_POINTS
+from .wave import Goal
 
 _FIELDS = ("best", "logits", "founders", "accepted", "first_success")
 
 
 class Archive:
-    def __init__(self, targets: Tensor, classes: int, stop_odds: float) -> None:
-        self.targets, self._stop_odds = targets, stop_odds
+    def __init__(self, targets: Tensor, classes: int, goal: Goal) -> None:
+        self.targets, self._stop_odds, self._activation = targets, goal.stop_odds, goal.activation
         self.generation = 0  # how many are done
         self.best = torch.full_like(targets, -math.inf, dtype=torch.float64)  # +∞ once a cell rests
         self.logits = torch.full((len(targets), classes), math.nan, dtype=torch.float32, device=targets.device)
@@ -32,7 +34,7 @@ class Archive:
         else:
             self.accepted += won
         self.generation += 1
-        odds, top = target_odds(self.logits, self.targets)
+        odds, top = self._odds()
         self.first_success.masked_fill_(top & (self.first_success < 0), self.generation)
         self.best.masked_fill_(odds >= self._stop_odds, math.inf)
         # The spacing doubles as the run grows, so the history does not depend on the budget.
@@ -45,13 +47,14 @@ class Archive:
         return not math.isnan(self._stop_odds) and bool((self.best == math.inf).all())
 
     def confidence(self) -> Tensor:
-        return target_odds(self.logits, self.targets)[0].sigmoid().float()
+        return self._odds()[0].sigmoid().float()
 
     def history(self, final_logits: Tensor) -> History:
         targets = self.targets.cpu()
         points = {step: (odds.cpu().sigmoid(), top.cpu()) for step, (odds, top) in self._past.items()}
         if not (points and final_logits.isnan().all()):
-            points[self.generation] = confidence_in(final_logits, targets), final_logits.argmax(1) == targets
+            fooled = predicted_by(final_logits, self._activation) == targets
+            points[self.generation] = confidence_in(final_logits, targets, self._activation), fooled
         confidence, success = (torch.stack(column, 1) for column in zip(*points.values(), strict=True))
         return History(torch.tensor(list(points), device="cpu"), confidence, success)
 
@@ -70,3 +73,6 @@ class Archive:
         self._past = {
             s: (state["past_odds"][i].to(device), state["past_top"][i].to(device)) for i, s in enumerate(steps)
         }
+
+    def _odds(self) -> tuple[Tensor, Tensor]:
+        return stated_odds(self.logits, self.targets, *target_odds(self.logits, self.targets), self._activation)

@@ -16,9 +16,10 @@ from ..kernels.dispatch import adopt
 from ..kernels.draw import MAX_STEPS
 from ..kernels.pixel import make_streams, whole_number
 from ..kernels.swap import swap_
+from ..models.confidence import EXP
 from ..models.labels import Labels, Targets, as_list, default_labels, imagenet_labels, read_labels, resolve_targets
 from ..models.modes import isolated, resolve_device
-from ..models.outputs import KINDS, Reading, find_scores, infer_kind
+from ..models.outputs import KINDS, Reading, are_probabilities, find_scores, infer_kind, tables_of
 from ..results.pixels import unpack
 from ..results.result import Result
 from ..store import read_store, write_store
@@ -138,6 +139,7 @@ class SpoofSearch:
             **self._notes["settings"],
             "stopped": None,
             "screened": False,
+            "activation": ledger.goal.activation,
         }
         config |= {"model": model | {"outputs": self._notes["outputs"], "classes": classes}}
         config |= {
@@ -178,15 +180,24 @@ class SpoofSearch:
             search._best, search._logits = (
                 state[name].to(search._best.device, copy=True) for name in ("best", "logits")
             )
+            search._take_activation()
             search._ledger.restore(state, MAX_STEPS, rewind=False)
             search._open_wave()
         return search
+
+    def _take_activation(self) -> None:
+        if self._notes["outputs"] != "auto":
+            activation = Reading.as_given(None, self._notes["outputs"]).activation
+            self._ledger.goal = self._ledger.goal._replace(activation=activation)
 
     def _open_wave(self) -> None:
         ledger = self._ledger
         self._wave = wave = ledger.next_wave(MAX_STEPS, len(ledger.steps))
         if wave and self._notes["told"]:
-            wave.begin(self._best[wave.rows], *wave.score(self._logits[wave.rows])[1:])
+            score, odds, top = wave.score(self._logits[wave.rows])
+            # 0.2.0 saved the odds of probabilities that it had divided by their sum.
+            afresh = wave.goal.activation == EXP and not self._notes["told"][1]
+            wave.begin(score if afresh else self._best[wave.rows], odds, top)
 
     def _settle(self) -> None:
         """Bring the ledger up to date, and go on in a new wave. A lent buffer stays as it is."""
@@ -236,21 +247,24 @@ class SpoofSearch:
                 and all(getattr(row, "ndim", 0) == 1 for row in output)
             ):
                 output = torch.stack([adopt(row) for row in output])  # one array an image
-            key = find_scores(output, count, None)
-            table = Reading(key, kind).scores(output, count)
+            tables = tables_of(output, count)
+            key = find_scores(tables, len(notes["labels"] or ()) or None, set(), "tell only the class scores")
+            table = tables[key]
             if notes["told"] is None:
-                kind = infer_kind(table, kind, from_sigmoid=None)
-            if kind == "probabilities" and ((table < 0) | (table > 1)).any():
+                kind = infer_kind(table, kind, operation=None)
+            if kind == "probabilities" and not are_probabilities(table):
                 raise SpoofError("these scores lie outside [0, 1], but the first were probabilities")
             if kind == "logits" and notes["inferred"] and table.min() >= 0 and (table.sum(1) - 1).abs().max() < 1e-6:
                 raise SpoofError("these scores are probabilities, but the first were logits")
-            logits = Reading(key, kind).logits(output, count).to(device)
+            logits = Reading.as_given(key, kind).logits(output, count).to(device)
         expected = self._logits.shape[1] or len(notes["labels"] or ())
         if logits.shape[1] <= highest or expected not in (0, logits.shape[1]):
             raise SpoofError(
                 f"the scores have {logits.shape[1]} classes, where {expected or f'over {highest}'} are needed"
             )
         notes |= {"told": told, "outputs": kind}
+        self._take_activation()
+        wave.goal = wave.goal._replace(activation=self._ledger.goal.activation)
         notes["settings"]["objective"] = "told" if told[1] else None
         return logits, climbed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +20,14 @@ from ..kernels.pixel import cast_values
 from ..models.classifier import Classifier, Model
 from ..models.labels import Targets, as_list
 from ..results.adversarial import Adversarial
-from ..results.pixels import unpack
+from ..results.pixels import in_unit_range, unpack
+from ..results.summary import no_signal_notice
 from .monitor import progress_bar
-from .record import environment
+from .record import environment, scores_record
 from .run import Options, open_run
+from .verdicts import checked_verdicts, score_alone
+
+logger = logging.getLogger("engine")
 
 
 class Iterate(NamedTuple):
@@ -104,13 +109,12 @@ def attack_images(
     if not isinstance(model, Classifier | str | os.PathLike):
         model = Classifier(model, images.shape[1:])
     with open_run(model, Options(device=device)) as run:
-        classifier, targeted = run.classifier, labels is None
+        classifier, targeted = run.classifier.for_gradients(), labels is None
         clean = _checked_images(images, classifier)
         classes = _one_each(targets if targeted else labels, len(clean), classifier)
         job = Job(classifier, run.device, len(clean), method.iterations, batch_size)
         gradient = Gradient(job, _floats(clean[:SAMPLE_SIZE], run.device), backend, precision)
         made = torch.empty(clean.shape, dtype=torch.float32, device="cpu")
-        logits = torch.empty((len(clean), classifier.num_classes), dtype=torch.float32, device="cpu")
         before = torch.empty_like(classes)
         l2, linf = torch.empty((2, len(clean)), dtype=torch.float32, device="cpu")
         ready, first, iterations = clock(run.device), 0, 0
@@ -127,21 +131,27 @@ def attack_images(
                 except torch.OutOfMemoryError:
                     gradient.shrink()
                     continue
-                made[rows], logits[rows] = descent.best, job.plain_logits(descent.best)
-                before[rows] = job.plain_logits(batch).argmax(1)
+                made[rows] = descent.best
+                before[rows] = score_alone(job, batch).argmax(1)
                 change = (descent.best - batch).flatten(1)
                 l2[rows], linf[rows] = change.norm(dim=1), change.abs().amax(1)
                 first += len(batch)
                 bar.update(max(first * method.iterations - bar.n, 0))
+        searched = clock(run.device)
+        logits = checked_verdicts(job, made).float()
         config = {"attack": method.name, **method.settings(), "targeted": targeted, "iterations": iterations}
         config |= {"model": classifier.describe(), **gradient.route._asdict(), "batch_size": gradient.batch_size}
-        config |= {"timings": {"setup": ready - began, "search": clock(run.device) - ready}, **environment(run.device)}
-    return Adversarial(made, classes, before, logits, l2, linf, classifier.labels, config)
+        config |= scores_record(classifier)
+        config |= {"timings": {"setup": ready - began, "search": searched - ready}, **environment(run.device)}
+    found = Adversarial(made, classes, before, logits, l2, linf, classifier.labels, config)
+    if found.no_signal.any():
+        logger.warning("%s", no_signal_notice(found.no_signal))
+    return found
 
 
 def _floats(images: Tensor, device: torch.device) -> Tensor:
     """A private copy, which is an ordinary tensor even if the caller's was made in inference mode."""
-    return unpack(images.to(device)).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return unpack(images.to(device)).to(torch.float32, copy=True, memory_format=torch.contiguous_format).clamp_(0, 1)
 
 
 def _as_batch(images: Any) -> Tensor:
@@ -159,12 +169,11 @@ def _checked_images(given: Tensor, classifier: Classifier) -> Tensor:
         raise SpoofError(
             f"{classifier.name} takes images shaped {('N', *classifier.input_shape)}, not {tuple(given.shape)}"
         )
-    if given.dtype is not torch.uint8:
+    if given.dtype is not torch.uint8 and not (given.is_floating_point() and in_unit_range(given)):
         low, high = map(float, given.aminmax())
-        if not (given.is_floating_point() and 0 <= low <= high <= 1):
-            raise SpoofError(
-                f"images must be uint8, or floats in [0, 1] and not normalised; these span {low:.4g} to {high:.4g}"
-            )
+        raise SpoofError(
+            f"images must be uint8, or floats in [0, 1] and not normalised; these span {low:.5g} to {high:.5g}"
+        )
     return given
 
 

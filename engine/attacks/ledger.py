@@ -10,9 +10,10 @@ from torch import Tensor
 from ..errors import SpoofError, check_function
 from ..kernels.advance import ACCEPTED_ON_TOP
 from ..kernels.draw import MAX_STEPS, Streams
+from ..models.confidence import confidence_in
 from ..results.climb_log import ClimbLog
 from ..results.pixels import changed_share, unpack
-from ..results.result import History, Result, confidence_in
+from ..results.result import History, Result, predicted_by
 from .record import name_of
 from .wave import Goal, Objective, Wave
 
@@ -127,10 +128,8 @@ class Ledger:
         log, targets = np.concatenate(self._log), self.streams.targets
         log = log[np.lexsort((log["step"], log["row"]))]
         logits, images = logits.float().cpu(), self.current_images().cpu()
-        confidence, success = (
-            confidence_in(logits, targets),
-            (logits.argmax(1) == targets) & ~logits.isnan().any(1),
-        )
+        confidence = confidence_in(logits, targets, self.goal.activation)
+        success = predicted_by(logits, self.goal.activation) == targets
         steps = history_steps(int(self.steps.max()))
         history = History(steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps)))
         first_success = torch.where(success, self.steps, -1)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..errors import SpoofError
 from ..evaluate.dense import DenseEvaluator
@@ -15,6 +16,7 @@ from ..kernels.odds import target_odds
 from ..kernels.philox import PARENT_STREAM
 from ..kernels.pixel import cast_values, whole_number
 from ..models.classifier import Model
+from ..models.confidence import EXP, SIGMOID, stated_odds
 from ..models.labels import Targets
 from ..results.pixels import changed_share, unpack
 from ..results.result import Result
@@ -71,6 +73,8 @@ class Evolution:
         self._parents = Streams(sizes.seed, sizes.cells, None, children, torch.full_like(children, PARENT_STREAM))
         self._scored = 0  # children of the generation under way
         self._use(run.choose().evaluator)
+        if run.resumes_other_scores and archive.generation:
+            self._rescore()
 
     def advance(self) -> Iterator[None]:
         archive, population = self._archive, self._sizes.population
@@ -122,6 +126,11 @@ class Evolution:
         palette = self._run.classifier.normalise(levels.expand(self._sizes.shape[0], 1, 256))
         self._palette = cast_values(palette[:, 0], evaluator.runtime.batch.dtype).contiguous()
 
+    def _rescore(self) -> None:
+        archive = self._archive
+        archive.logits.copy_(self._run.job.plain_logits(unpack(self._encoding.levels())))
+        archive.best.copy_(self._fitness(archive.logits).diagonal().where(archive.best.isfinite(), archive.best))
+
     def _score(self, children: range) -> Tensor | None:
         """None if the batch had to shrink."""
         try:
@@ -142,9 +151,14 @@ class Evolution:
                 raise SpoofError(f"objective must give one score an image, not {tuple(scores[0].shape)}")
             return torch.stack(scores, 1).to(logits.device, torch.float64)
         # The log-confidence. The top class's comes from its log-odds, so that it does not saturate.
-        peak, top = logits.max(1, keepdim=True)
-        top_share = torch.nn.functional.logsigmoid(target_odds(logits, top[:, 0])[0])
-        return (logits[:, targets].double() - peak + top_share[:, None]).contiguous()
+        own, activation = logits[:, targets].double(), self._goal.activation
+        if activation == SIGMOID:
+            return logsigmoid(own).contiguous()
+        peak, top = logits.max(1)
+        top_share = logsigmoid(stated_odds(logits, top, *target_odds(logits, top), activation)[0])[:, None]
+        if activation == EXP:
+            return top_share.where(targets == top[:, None], own).contiguous()
+        return (own - peak[:, None] + top_share).contiguous()
 
 
 class EvolutionOptions(TypedDict, total=False):
@@ -178,6 +192,7 @@ def evolve(
         raise SpoofError(f"{attack} changes whole images, so it takes the eager, compile or onnx back end, without fp8")
     with open_run(model, options) as run:
         classifier = run.classifier
+        goal = goal._replace(activation=classifier.activation)
         cells = classifier.targets(targets)
         if len(cells.unique()) < len(cells):
             raise SpoofError("a target is repeated, but MAP-Elites has one cell for each")
@@ -188,7 +203,7 @@ def evolve(
         config = {"attack": attack, "population": population, "generations": budget, "seed": seed}
         config |= {"stop_at": stop_at and float(stop_at), "objective": name_of(objective)}
         encoding = make_encoding(sizes)
-        archive = Archive(cells.to(run.device), classifier.num_classes, goal.stop_odds)
+        archive = Archive(cells.to(run.device), classifier.num_classes, goal)
         if state := run.resume(job, config, run.identify(cells, objective), budget):
             archive.restore(state)
             encoding.restore(state)

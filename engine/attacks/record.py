@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..models.classifier import Classifier
 
 _PACKAGES = ("torch", "torchvision", "triton", "onnxruntime", "timm", "transformers")
 
@@ -21,6 +22,15 @@ def environment(device: torch.device) -> dict[str, Any]:
         "hardware": hardware,
         "threads": torch.get_num_threads(),
         "versions": versions,
+    }
+
+
+def scores_record(classifier: Classifier) -> dict[str, Any]:
+    """What the model computes, and how its logits are to be read."""
+    return {
+        "fingerprint": classifier.fingerprint,
+        "signature": classifier.signature,
+        "activation": classifier.activation,
     }
 
 

@@ -18,13 +18,17 @@ from ..evaluate.choose import Choice, Route, check_request, choose
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
 from ..models.classifier import Classifier, Model, as_classifier, summarise_model
+from ..models.confidence import SOFTMAX
 from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
+from ..models.state import preserved
 from ..results.checkpoint import Checkpoint, Saved
 from ..results.result import Result
+from ..results.summary import no_signal_notice
 from .monitor import Callback, Monitor, Status
-from .record import environment
+from .record import environment, scores_record
 from .signals import HeldSignals
+from .verdicts import checked_verdicts, score_alone
 from .wave import Objective
 from .workers import Workers
 
@@ -77,7 +81,8 @@ class Run:
         self._settings = {name: value for name, value in config.items() if name not in ("T", "generations")}
         self._settings |= identity | {name: value for name, value in self._model.items() if name != "name"}
         self._settings |= {"backend": self.options.backend, "precision": self.options.precision}
-        self._settings["the model's output"] = {"sample": self.classifier.sample_scores}  # code is in no hash
+        self._settings["the model's output"] = {"sample": self.classifier.sample_scores}  # all that 0.2.0 kept
+        self._settings["the model's scores"] = {"signature": self.classifier.signature}  # code is in no hash
         self.workers.require_same_job(self._settings | {"the budget": budget})
         saved = self.checkpoint and self.checkpoint.load(self._settings, budget)
         state, self._earlier = self.workers.share(*(saved or ({}, {})))
@@ -85,6 +90,12 @@ class Run:
         if state:
             logger.info("Resuming from the checkpoint at step %s.", f"{self._earlier['reached']:,}")
         return state
+
+    @property
+    def resumes_other_scores(self) -> bool:
+        """Whether the checkpoint is one of 0.2.0, which divided any model's probabilities by their sum."""
+        is_old = bool(self._earlier) and "the model's scores" not in self._earlier["settings"]
+        return is_old and self.classifier.activation != SOFTMAX
 
     def identify(self, targets: Tensor, objective: Objective | None) -> dict[str, Any]:
         """The objective's value on fixed logits tells it from others, where its name may not."""
@@ -139,20 +150,24 @@ class Run:
             logger.warning("Interrupted: the result holds only the work done so far.")
         cause = None if not stopped else "signal" if held.caught else "callback"
         try:
-            return search.result(self._record(cause), alone=False)
+            result = search.result(self._record(cause), alone=False)
         except (Exception, KeyboardInterrupt) as error:
             self._rescue(search, error)
             raise
+        result.config["probe_queries"] = self._probe_queries()  # now with the checks of the final images
+        if leads and result.no_signal.any():
+            logger.warning("%s", no_signal_notice(result.no_signal))
+        return result
 
     def final_logits(self, images: Tensor, alone: bool) -> Tensor:
         """The plain model's verdict, which the workers share out. NaN if, after an error, it gives none."""
         logits = torch.full((len(images), self.classifier.num_classes), torch.nan, device="cpu")
         if alone:
             with contextlib.suppress(Exception, KeyboardInterrupt):
-                logits[:] = self.job.plain_logits(images)
+                logits[:] = score_alone(self.job, images)
             return logits
         own = images.tensor_split(self.workers.count)[self.workers.rank]
-        parts = self.workers.exchange({"logits": self.job.plain_logits(own) if len(own) else logits[:0]})
+        parts = self.workers.exchange({"logits": checked_verdicts(self.job, own) if len(own) else logits[:0]})
         return torch.cat([part["logits"].float().cpu() for part in parts])
 
     def _drive(self, search: Search, monitor: Monitor, held: HeldSignals) -> bool:
@@ -198,25 +213,28 @@ class Run:
         }
         return {name: seconds + self._earlier.get("timings", {}).get(name, 0) for name, seconds in own.items()}
 
+    def _probe_queries(self) -> int:
+        return self.classifier.probe_queries + self.job.probe_queries
+
     def _record(self, stopped: str | None) -> dict[str, Any]:
         return self._config | {
             "id": self._id,
             "stopped": stopped,
             "model": self._model,
-            "fingerprint": self.classifier.fingerprint,
+            **scores_record(self.classifier),
             "backend": self.route.backend,
             "precision": self.route.precision,
             "backend_reason": self.reason,
             "batch_size": self.job.batch_size,
             "workers": self.workers.count,
-            "probe_queries": self.classifier.probe_queries + self.job.probe_queries,
+            "probe_queries": self._probe_queries(),
             "timings": self._timings(),
             **environment(self.device),
         }
 
 
 def device_for(classifier: Classifier, asked: str | torch.device | None) -> torch.device:
-    if asked is None and classifier.opaque:
+    if asked is None and classifier.pinned:
         return classifier.probed_on
     if asked is None and isinstance(classifier.model, OnnxModel) and not has_cuda_provider():
         return CPU
@@ -240,6 +258,7 @@ def open_run(model: Model, options: Options) -> Iterator[Run]:
         run = Run(classifier, device, options, began)
         if (given := options.checkpoint) is not None and run.workers.rank == 0:
             run.checkpoint = scope.enter_context(given if isinstance(given, Checkpoint) else Checkpoint(given))
+        scope.enter_context(preserved(classifier.model))
         scope.enter_context(evaluating(run.classifier.model))
         scope.enter_context(arithmetic(device, tf32=options.precision == "tf32"))
         try:

@@ -118,6 +118,7 @@ def spoof(
         classifier, shape = run.classifier, run.classifier.input_shape
         streams = make_streams(shape, classifier.targets(targets), seed, levels)
         check_memory(len(streams.targets), shape, classifier.num_classes)
+        goal = goal._replace(activation=classifier.activation)
         ledger = Ledger(streams, start_images(init, shape, streams), goal, run.device)
         rows = ceil_div(len(streams.targets), run.workers.count)
         job = Job(

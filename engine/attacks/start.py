@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import SpoofError
 from ..kernels.dispatch import adopt
 from ..kernels.draw import Streams
-from ..results.pixels import pack
+from ..results.pixels import in_unit_range, pack
 
 INITS = ("black", "white", "random")
 
@@ -71,7 +71,7 @@ def _given_images(init: Any, shape: tuple[int, ...], rows: int) -> Tensor:
     if given.shape not in (shape, (1, *shape), (rows, *shape)):
         raise SpoofError(f"start images must be shaped {shape} or {(rows, *shape)}, not {tuple(given.shape)}")
     images = given.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1, *shape)
-    low, high = map(float, images.aminmax())
-    if not 0 <= low <= high <= 1:
-        raise SpoofError(f"start images must lie in [0, 1], not normalised; these span {low:.4g} to {high:.4g}")
-    return images
+    if not in_unit_range(given if given.is_floating_point() else images):
+        low, high = map(float, images.aminmax())
+        raise SpoofError(f"start images must lie in [0, 1], not normalised; these span {low:.5g} to {high:.5g}")
+    return images.clamp_(0, 1)

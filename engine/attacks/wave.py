@@ -10,6 +10,7 @@ from ..errors import SpoofError
 from ..kernels.advance import Climbs, Kept, Scored, advance_
 from ..kernels.draw import Streams, draw
 from ..kernels.odds import target_odds
+from ..models.confidence import SOFTMAX, stated_odds
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -18,6 +19,7 @@ OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Goal(NamedTuple):
     objective: Objective | None  # climbed in place of the log-odds
     stop_odds: float  # NaN: never stop
+    activation: str = SOFTMAX
 
 
 class Wave:
@@ -54,7 +56,7 @@ class Wave:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """What is climbed, the target's log-odds, and whether the target is top-1."""
         targets = self.streams.targets if rows is None else self.streams.targets[rows]
-        odds, top = odds_of(logits, targets)
+        odds, top = stated_odds(logits, targets, *odds_of(logits, targets), self.goal.activation)
         if self.goal.objective is None:
             return odds, odds, top
         count = len(logits)

@@ -3,9 +3,12 @@
 import argparse
 import csv
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+from ..errors import SpoofError
 
 Flags = argparse._ActionsContainer  # a parser, or a group of its flags
 
@@ -13,7 +16,10 @@ MODEL_HELP = (
     "lenet, a torchvision name (resnet50, resnet50:IMAGENET1K_V2, alexnet:random), a Hugging Face name "
     "(timm/resnet50.tv_in1k), an ONNX file, a saved model's folder, or file.py:factory"
 )
-_CLASSIFIER_OPTIONS = ("input_shape", "mean", "std", "outputs", "labels", "weights", "num_classes")
+_CLASSIFIER_OPTIONS = (
+    "input_shape", "mean", "std", "outputs", "labels", "weights", "num_classes",
+    "name", "output", "max_batch", "channels_last",
+)  # fmt: skip
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +45,11 @@ def add_model_flags(parser: argparse.ArgumentParser, title: str) -> None:
         default="auto",
         help="what the model returns",
     )
+    group.add_argument("--output", metavar="NAME|PLACE", help="which of the model's outputs has the class scores")
+    group.add_argument("--name", help="what results and reports call the model")
+    group.add_argument("--max-batch", type=int, metavar="N", help="the most images that the model takes in one call")
+    layout = "of an ONNX file's input, if it does not show"
+    group.add_argument("--channels-last", action=argparse.BooleanOptionalAction, help=layout)
     group.add_argument("--labels", type=Path, metavar="FILE", help="class names: text, CSV, JSON or a Python literal")
     group.add_argument("--weights", metavar="FILE", help="your own checkpoint; FILE:KEY picks one of its models")
     group.add_argument("--num-classes", type=int, metavar="N", help="the classes of that checkpoint")
@@ -86,6 +97,12 @@ def classifier_options(given: argparse.Namespace, model: str | None = None) -> d
     options = {"model": model or given.model} | {name: getattr(given, name) for name in _CLASSIFIER_OPTIONS}
     options["normalize"] = given.normalize != "false" and given.normalize
     return options
+
+
+def options_for_each(given: argparse.Namespace, models: Sequence[str]) -> list[dict[str, Any]]:
+    if given.name and len(models) > 1:
+        raise SpoofError("--name is for one model: name several in their factories, with Classifier(name=)")
+    return [classifier_options(given, model) for model in models]
 
 
 def integers(text: str) -> list[int]:

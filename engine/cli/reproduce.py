@@ -10,10 +10,10 @@ from .options import (
     add_natural_arguments,
     add_progress_argument,
     add_speed_arguments,
-    classifier_options,
     flattened,
     fraction,
     names,
+    options_for_each,
     target_list,
 )
 
@@ -68,7 +68,7 @@ def execute(given: argparse.Namespace) -> None:
             download_mnist(natural)
         models = dict.fromkeys(flattened(given.models) or experiment.models)
         reproduction = Reproduction(
-            given.experiment, [Classifier(**classifier_options(given, model)) for model in models],
+            given.experiment, [Classifier(**each) for each in options_for_each(given, list(models))],
             Narrowing(**{flag: getattr(given, flag) for flag in narrowed}), out,
             natural=natural, distributed=distributed, **{flag: getattr(given, flag) for flag in flags},
         )  # fmt: skip

@@ -42,7 +42,7 @@ def execute(given: argparse.Namespace) -> None:
     from ..studies.retrain import retrain
     from ..studies.retrainer import check_retrainable
 
-    folder = check_model_folder(given.out or default_folder(given.model, "retrained"), given.overwrite)
+    folder = check_model_folder(given.out or default_folder(given.name or given.model, "retrained"), given.overwrite)
     attack = None if given.fooling else given.attack or "spoof"
     if given.fooling and given.precision != "auto":
         raise SpoofError("--precision is for making fooling images: features are always in fp32")

@@ -37,7 +37,7 @@ def execute(given: argparse.Namespace) -> None:
     from ..results.files import check_folder, holds_result
     from ..studies.kept_runs import run_whole
 
-    out = given.out or default_folder(given.model, f"{given.attack}-seed{given.seed}")
+    out = given.out or default_folder(given.name or given.model, f"{given.attack}-seed{given.seed}")
     checkpoint = Checkpoint(out, given.checkpoint_every, given.overwrite)
     folder = checkpoint.folder
     with launched(given.device) as distributed, contextlib.ExitStack() as scope:

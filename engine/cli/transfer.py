@@ -10,11 +10,11 @@ from .options import (
     add_checkpoint_arguments,
     add_model_flags,
     add_speed_arguments,
-    classifier_options,
     default_folder,
     flattened,
     fraction,
     names,
+    options_for_each,
 )
 
 _SHARED_FLAGS = ("attacks", "limit", "seed", "backend", "precision", "device", "batch_size", "progress")
@@ -84,7 +84,7 @@ def execute(given: argparse.Namespace) -> None:
             }
         elif not leads:  # one pass over the images is too little to share out
             return
-        models = [Classifier(**classifier_options(given, model)) for model in flattened(given.models) or PAPER_MODELS]
+        models = [Classifier(**each) for each in options_for_each(given, flattened(given.models) or PAPER_MODELS)]
         study = transfer(images, models, sources=sources, labelled=not given.unlabelled, **options)
         if leads:
             study.save(checkpoint.folder, overwrite=True)

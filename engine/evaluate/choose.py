@@ -9,6 +9,7 @@ from torch import nn
 
 from ..errors import SpoofError, cause_of
 from ..kernels.dispatch import uses_triton
+from ..models.confidence import SOFTMAX
 from ..models.modes import arithmetic
 from ..models.onnx import OnnxModel
 from .delta.evaluator import DeltaEvaluator, likely_speedup
@@ -83,7 +84,7 @@ def check_request(job: Job, backend: str, precision: str) -> None:
         raise SpoofError(f"precision {precision} needs a CUDA device")
     if precision in _RESCORED and not _can_rescore(job):
         raise SpoofError(
-            f"precision {precision} is for SPOOF's own score: not for an objective, screening or MAP-Elites"
+            f"precision {precision} is for SPOOF on a softmax: not for sigmoids, an objective, screening or MAP-Elites"
         )
     if precision == "fp8" and job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) < (8, 9):
         raise SpoofError(
@@ -127,7 +128,7 @@ def choose(job: Job, backend: str, precision: str) -> Choice:
 
 
 def _can_rescore(job: Job) -> bool:
-    return not (job.has_objective or job.screened or job.whole_images)
+    return job.classifier.activation == SOFTMAX and not (job.has_objective or job.screened or job.whole_images)
 
 
 def _start_below_fp32(job: Job, route: Route, notes: list[str], if_promising: bool = False) -> tuple[Evaluator, Route]:

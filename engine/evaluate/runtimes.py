@@ -61,7 +61,7 @@ class OnnxRuntime:
         given, shape, tf32 = job.classifier.model, job.classifier.input_shape, precision == "tf32"
         if isinstance(given, OnnxModel):
             as_loaded = job.device.type == "cpu" and not job.whole_images
-            self._model = given if as_loaded else OnnxModel(given.path, job.device, tf32, job.whole_images)
+            self._model = given if as_loaded else given.reopened(job.device, tf32, job.whole_images)
             self._reading = job.classifier.reading
         else:
             self._model = _export_to_onnx(job, DTYPES[precision], tf32)
@@ -140,4 +140,4 @@ def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, hushed():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)
-        return OnnxModel(path, job.device, tf32, job.whole_images)
+        return OnnxModel(path, job.device, tf32, job.whole_images).arrange(job.classifier.input_shape, False)

@@ -1,7 +1,7 @@
 """`Classifier`: any model, with its input shape, preprocessing and class names."""
 
-import logging
-import math
+import copy
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,36 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError
 from ..kernels.pixel import whole_number
+from .confidence import SOFTMAX
 from .graph import Graph, GraphModel, trace
+from .identity import Signature, fingerprint_of
 from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
-from .modes import CPU, arithmetic, converted, evaluating, isolated, resolve_device, tensors_of
+from .modes import CPU, arithmetic, evaluating, is_scripted, isolated, resolve_device, tensors_of
 from .network import Network
 from .onnx import OnnxModel
-from .outputs import KINDS, Reading, ends_in_sigmoid, find_scores, infer_kind
-from .published import (
-    ASK_FOR_PREPROCESSING,
-    DEFAULT_SHAPE,
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    BlueFirst,
-    Facts,
-    facts_of,
-    head_width,
-)
+from .onnx_facts import onnx_facts
+from .outputs import KINDS, Reading
+from .preprocessing import PerChannel, check_shape, normalisation
+from .probe import FailedCall, Probe, Stated, examine, is_unchanged, probe_images
+from .published import DEFAULT_SHAPE, BlueFirst, Facts, facts_of
 from .saved import check_model_folder, write_model
+from .state import preserved
 from .weights import hash_files, hash_weights
 
-logger = logging.getLogger("engine")
-
-MAX_IMAGE_VALUES = 2**26
-PerChannel = float | Sequence[float] | None
-
-
-class _FailedCall(SpoofError):
-    pass
+_IMAGENET_WIDTHS = (1000, 1001)
 
 
 class Classifier:
@@ -47,11 +37,12 @@ class Classifier:
 
     `model` is a name, a path, an `nn.Module` or any callable on tensors; docs/models.md has the rules.
     `weights` and `num_classes` load a checkpoint of your own into an architecture given by name.
+    `output` picks the scores among several outputs, and `outputs` says what kind of scores they are.
     """
 
     def __init__(
         self,
-        model: "Model",
+        model: "Model | Loaded",
         input_shape: Sequence[int] | None = None,
         mean: PerChannel = None,
         std: PerChannel = None,
@@ -61,33 +52,46 @@ class Classifier:
         *,
         weights: str | os.PathLike[str] | None = None,
         num_classes: int | None = None,
+        name: str | None = None,
+        output: int | str | None = None,
+        max_batch: int | None = None,
+        channels_last: bool | None = None,
     ) -> None:
-        if outputs not in KINDS:
-            raise SpoofError(f"outputs must be one of {', '.join(KINDS)}, not {outputs!r}")
+        _check_options(outputs, name, output)
+        shape = None if input_shape is None else check_shape(input_shape)
         with isolated():
             loaded = _obtain(model, weights, num_classes)
-            facts = loaded.facts or facts_of(loaded.model)
-            self.name = facts.name or loaded.name
+            facts = _facts_for(loaded, shape, channels_last, wants_labels=labels is None)
+            self.name = name or facts.name or loaded.name
             self.retraining = facts.retraining
-            outputs = facts.outputs if outputs == "auto" else outputs
             self.model: Callable[..., Any] = loaded.model
             if facts.blue_first and isinstance(self.model, nn.Module):
                 self.model = BlueFirst(self.model)
-            self.input_shape = _check_shape(input_shape or facts.input_shape or DEFAULT_SHAPE)
-            self.mean, self.std = _normalisation(facts, mean, std, normalize, self.input_shape[0])
+            usual_shape = (facts.channels or DEFAULT_SHAPE[0], *DEFAULT_SHAPE[1:])
+            self.input_shape = shape or check_shape(facts.input_shape or usual_shape)
+            self.mean, self.std = normalisation(facts, mean, std, normalize, self.input_shape[0])
             if isinstance(self.model, OnnxModel) and self.model.dtype is torch.uint8 and self.mean:
                 raise SpoofError(f"{self.name} takes uint8 pixels, so it cannot be given normalised ones")
-            labels = facts.labels if labels is None else read_labels(labels)
-            classes = head_width(self.model) if labels is None else len(labels)
-            try:
-                self.num_classes = self._probe(outputs, classes, self.home or CPU)
-            except _FailedCall:
-                if not (self.opaque and torch.cuda.is_available()):
-                    raise
-                self.num_classes = self._probe(outputs, classes, resolve_device("cuda"))  # it may wrap a GPU model
-        if labels is not None and len(labels) != self.num_classes:
-            raise SpoofError(f"there are {len(labels)} labels for the model's {self.num_classes} classes")
-        known = default_labels(self.num_classes, self.input_shape[0]) if labels is None else labels
+            names = facts.labels if labels is None else read_labels(labels)
+            least, most = facts.batch_sizes
+            if max_batch is not None:
+                most = whole_number("max_batch", max_batch, least, most or 2**20)
+            self._stated = Stated(
+                name=self.name,
+                outputs=facts.outputs if outputs == "auto" else outputs,
+                output=facts.output if output is None else output,
+                classes=None if names is None else len(names),
+                batch_sizes=(least, most),
+                activation=facts.activation,
+            )
+            self._examine()
+            self.num_classes = self._probe.classes
+            if not (shape or facts.input_shape):
+                self._require_one_size()
+        if names is not None and len(names) != self.num_classes:
+            origin = "there are" if labels is not None else f"pass labels, since {self.name} states"
+            raise SpoofError(f"{origin} {len(names)} labels for the model's {self.num_classes} classes")
+        known = default_labels(self.num_classes, self.input_shape[0]) if names is None else names
         self.labels = [str(label) for label in known]
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -97,7 +101,7 @@ class Classifier:
                 f"{self.name} takes float images shaped {('N', *self.input_shape)}, "
                 f"not {images.dtype} {tuple(images.shape)}"
             )
-        device = self.probed_on if self.opaque else self.home or images.device
+        device = self.probed_on if self.pinned else self.home or images.device
         with evaluating(self.model), arithmetic(device), torch.set_grad_enabled(images.requires_grad):
             logits: Tensor = self.network(device)(self.normalise(images.to(device, torch.float32)))
         return logits.to(images.device)
@@ -106,6 +110,24 @@ class Classifier:
     def opaque(self) -> bool:
         """A plain callable may cost money, so it gets no query that the algorithm does not ask for."""
         return not isinstance(self.model, nn.Module | OnnxModel)
+
+    @property
+    def pinned(self) -> bool:
+        """Whether it runs only where it is, having no weights that could be moved: a callable or a frozen module."""
+        return self.opaque or (is_scripted(self.model) and self.home is None)
+
+    @property
+    def probed_on(self) -> torch.device:
+        return self._probe.device
+
+    @property
+    def reading(self) -> Reading:
+        return self._probe.reading
+
+    @property
+    def activation(self) -> str:
+        """What turns its logits into the confidence that the model states: softmax, sigmoid or exp."""
+        return self.reading.activation
 
     @property
     def home(self) -> torch.device | None:
@@ -119,10 +141,37 @@ class Classifier:
         return self.labels[:-1] if self.retraining else self.labels
 
     @property
-    def fingerprint(self) -> list[Any]:
-        """Stands for its code, which is in no hash: some scores, rounded so far that machines agree."""
-        size = max(map(abs, self.sample_scores)) or 1
-        return [f"{size:.2g}", *(round(50 * score / size) for score in self.sample_scores)]
+    def signature(self) -> Signature:
+        """Stands for what it computes, which no hash of its weights shows."""
+        return self._probe.signature
+
+    @property
+    def sample_scores(self) -> list[float]:
+        return self._probe.sample
+
+    @property
+    def fingerprint(self) -> list[str | int]:
+        return fingerprint_of(self.sample_scores)
+
+    def refresh(self) -> None:
+        """Take the model as it is now: a hook, a switch or its weights may have changed since it was probed."""
+        with isolated():
+            images = self._probe_images(self.home or self.probed_on)
+            if is_unchanged(self.model, images, self._probe):
+                self.probe_queries = self._probe.queries + len(images)
+                return
+            self._examine()
+            self.probe_queries += len(images)
+        if self._probe.classes != self.num_classes:
+            raise SpoofError(
+                f"{self.name} had {self.num_classes} classes, and now has {self._probe.classes}: make a new Classifier"
+            )
+
+    def for_gradients(self) -> "Classifier":
+        """As an attack that follows its graph sees it, where even a callable's final softmax shows."""
+        twin = copy.copy(self)
+        twin._probe = dataclasses.replace(self._probe, reading=self._probe.gradient_reading)
+        return twin
 
     def targets(self, given: Targets = None) -> Tensor:
         """Class indices, in the order given. None means every natural class."""
@@ -136,8 +185,8 @@ class Classifier:
 
     def network(self, device: torch.device, dtype: torch.dtype = torch.float32, private: bool = False) -> Network:
         """Run it inside `evaluating(classifier.model)`: it may be the user's own module."""
-        model = converted(self.model, device, dtype, private) if isinstance(self.model, nn.Module) else self.model
-        return Network(model, self.reading, self.edits_input)
+        calling = self._probe.calling
+        return Network(calling.prepare(self.model, device, dtype, private), self.reading, calling)
 
     def describe(self) -> dict[str, Any]:
         """All that decides what the classifier computes."""
@@ -152,7 +201,7 @@ class Classifier:
             "input_shape": list(self.input_shape),
             "mean": self.mean and list(self.mean),
             "std": self.std and list(self.std),
-            "outputs": self.reading.kind,
+            "outputs": self._probe.kind,
             "classes": self.num_classes,
         } | ({"retrained": True} if self.retraining else {})
 
@@ -161,8 +210,17 @@ class Classifier:
         return "\n".join([*lines, summarise_retraining(self.retraining)] if self.retraining else lines)
 
     def facts(self) -> Facts:
-        stated: dict[str, Any] = {"name": self.name, "outputs": self.reading.kind, "retraining": self.retraining}
-        return Facts(self.input_shape, self.mean, self.std, self.labels, **stated)
+        """For another `Classifier` of the same model."""
+        facts = Facts(self.input_shape, self.mean, self.std, self.labels, name=self.name, retraining=self.retraining)
+        facts.outputs, facts.output = self._probe.kind, self._stated.output
+        facts.activation, facts.batch_sizes = self._stated.activation, self._stated.batch_sizes
+        return facts
+
+    def network_facts(self) -> Facts:
+        """For a `Classifier` of its `network`, which returns nothing but logits."""
+        activation = None if self.activation == SOFTMAX else self.activation
+        plain: dict[str, Any] = {"outputs": "logits", "output": None, "batch_sizes": (1, None)}
+        return dataclasses.replace(self.facts(), activation=activation, **plain)
 
     def graph(self) -> Graph:
         """The model as data, on the CPU, checked against the model itself."""
@@ -179,62 +237,52 @@ class Classifier:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write it whole, with no pickle. The folder's path then names it, and its code is not needed."""
-        write_model(check_model_folder(folder, overwrite), self.graph(), self.facts())
+        write_model(check_model_folder(folder, overwrite), self.graph(), self.network_facts())
 
     def __repr__(self) -> str:
         return f"Classifier({self.name!r}, input_shape={self.input_shape})"
 
-    def _probe(self, outputs: str, classes: int | None, device: torch.device) -> int:
-        """Run a few images twice, to learn how to read the model and whether it can be climbed."""
-        noise = torch.rand((1, *self.input_shape), generator=torch.Generator().manual_seed(0), device=CPU)
-        self.probed_on = device
-        images = self.normalise(torch.cat([0 * noise, noise.mul(255).round() / 255]).to(device, torch.float32))
-        self.probe_queries = 2 * len(images)
-        model = converted(self.model, device, torch.float32) if isinstance(self.model, nn.Module) else self.model
-        with evaluating(self.model), arithmetic(device):
-            handed = images.clone()
-            output = self._first_call(model, handed)
-            self.edits_input = not torch.equal(handed, images)
-            key = find_scores(output, len(images), classes)
-            scores = Reading(key, outputs).scores(output, 2).clone()
-            self._check_repeatable(lambda batch: Reading(key, outputs).scores(model(batch), 2), images, scores)
-            from_sigmoid = None
-            if isinstance(model, OnnxModel):
-                from_sigmoid = model.ends_in_sigmoid(str(key))
-            elif isinstance(model, nn.Module) and outputs == "auto" and not (scores < 0).any():
-                from_sigmoid = _traces_to_sigmoid(model, Reading(key, outputs), images)
-        self.reading = Reading(key, infer_kind(scores, outputs, from_sigmoid))
-        self.sample_scores: list[float] = scores[1, :16].nan_to_num().tolist()  # tells opaque models apart
-        return max(scores.shape[1], 2)
+    def _probe_images(self, device: torch.device) -> Tensor:
+        return self.normalise(probe_images(self.input_shape).to(device))
 
-    def _check_repeatable(self, score: Callable[[Tensor], Tensor], images: Tensor, scores: Tensor) -> None:
-        def same(first: Tensor, second: Tensor) -> bool:
-            # Kernels with atomic sums differ in the last bits; dropout and noise differ by far more.
-            slack = 1e-5 * float(first.nan_to_num(0, 0, 0).abs().max())
-            return torch.allclose(first, second, rtol=0, atol=slack, equal_nan=True)
-
-        if same(scores[1], score(images[[1, 1]])[1]):
-            return
-        if same(scores, score(images.clone())):
-            raise SpoofError(f"{self.name} scores an image differently when others in its batch change")
-        raise SpoofError(f"{self.name} is random even in eval mode: the same images got different scores")
-
-    def _first_call(self, model: Callable[..., Any], images: Tensor) -> Any:
+    def _examine(self) -> None:
         try:
-            return model(images)
-        except Exception as error:
-            raise _FailedCall(
-                f"{self.name} failed on images shaped {self.input_shape}; if it takes another shape, "
-                f"pass input_shape=(C, H, W) to Classifier. "
-                f"{type(error).__name__}: {cause_of(error, 200)}"
-            ) from error
+            self._probe: Probe = examine(self.model, self._probe_images(self.home or CPU), self._stated)
+        except FailedCall:
+            if not (self.pinned and torch.cuda.is_available()):
+                raise
+            self._probe = examine(self.model, self._probe_images(resolve_device("cuda")), self._stated)
+        self.probe_queries = self._probe.queries
+        if isinstance(self.model, OnnxModel) and (most := self._probe.calling.most_batch):
+            self.model.limit_batch(most)
+
+    def _require_one_size(self) -> None:
+        """Nothing stated the shape, so it is ImageNet's only if the classes are too, or if no other size runs."""
+        if self.num_classes in _IMAGENET_WIDTHS:
+            return
+        channels, height, width = self.input_shape
+        other = self.normalise(probe_images((channels, height + 32, width + 32))[:1].to(self.probed_on))
+        try:
+            with preserved(self.model), evaluating(self.model), arithmetic(self.probed_on):
+                runs = self.network(self.probed_on)(other).shape[1] == self.num_classes
+        except Exception:
+            return
+        if runs:
+            raise SpoofError(
+                f"{self.name} takes images of several sizes, and does not say which it is for: "
+                "pass input_shape=(C, H, W) to Classifier (--input-shape)"
+            )
 
 
 Model = Classifier | Callable[..., Any] | str | os.PathLike[str]
 
 
 def as_classifier(model: Model) -> Classifier:
-    return model if isinstance(model, Classifier) else Classifier(model)
+    """For the model as it is at this call."""
+    if not isinstance(model, Classifier):
+        return Classifier(model)
+    model.refresh()
+    return model
 
 
 def summarise_model(model: dict[str, Any]) -> str:
@@ -257,7 +305,9 @@ def summarise_retraining(record: dict[str, Any]) -> str:
     )
 
 
-def _obtain(model: Model, weights: str | os.PathLike[str] | None, num_classes: int | None) -> Loaded:
+def _obtain(model: Model | Loaded, weights: str | os.PathLike[str] | None, num_classes: int | None) -> Loaded:
+    if isinstance(model, Loaded):
+        return model
     if isinstance(model, str | os.PathLike):
         classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
         return load_model(os.fspath(model), None if weights is None else Path(weights).expanduser(), classes)
@@ -265,6 +315,8 @@ def _obtain(model: Model, weights: str | os.PathLike[str] | None, num_classes: i
         raise SpoofError("weights and num_classes go with a model's name; load a module's weights yourself")
     if isinstance(model, Classifier):
         raise SpoofError("this is a Classifier already: give the options where it is made")
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if isinstance(model, type) or not callable(model):
         raise SpoofError(f"the model must be a name, a path, a module or a function, not {model!r:.80}")
     inner: Any = model
@@ -273,45 +325,21 @@ def _obtain(model: Model, weights: str | os.PathLike[str] | None, num_classes: i
     return Loaded(inner, getattr(inner, "__name__", type(inner).__name__))
 
 
-def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(shape, Sequence) or len(shape) != 3:
-        raise SpoofError(f"input_shape must be (channels, height, width), not {shape}")
-    sizes = tuple(whole_number("each size in input_shape", size, 1) for size in shape)
-    if math.prod(sizes) > MAX_IMAGE_VALUES:
-        raise SpoofError(f"input_shape {sizes} is past the limit of {MAX_IMAGE_VALUES:,} values an image")
-    return sizes
+def _check_options(outputs: str, name: str | None, output: int | str | None) -> None:
+    if outputs not in KINDS:
+        raise SpoofError(
+            f"outputs must be one of {', '.join(KINDS)}, not {outputs!r}; to pick among several outputs, pass output="
+        )
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise SpoofError(f"name must be some text, not {name!r:.40}")
+    if isinstance(output, bool) or not isinstance(output, int | str | None):
+        raise SpoofError(f"output must be a name or a place from 0, not {output!r:.40}")
 
 
-def _normalisation(
-    facts: Facts, mean: PerChannel, std: PerChannel, normalize: str | bool, channels: int
-) -> tuple[tuple[float, ...] | None, tuple[float, ...] | None]:
-    if normalize not in ("auto", "imagenet", False):
-        raise SpoofError(f'normalize must be "auto", "imagenet" or False, not {normalize!r}')
-    if mean is not None or std is not None:
-        if mean is None or std is None or normalize != "auto":
-            raise SpoofError("give mean and std together, and without normalize")
-    elif normalize == "imagenet":
-        mean, std = IMAGENET_MEAN, IMAGENET_STD
-    elif normalize and facts.doubt:
-        raise SpoofError(f"{facts.doubt}: {ASK_FOR_PREPROCESSING}")
-    elif normalize and facts.mean is not None:
-        mean, std = facts.mean, facts.std
-        if facts.notice:
-            logger.warning(facts.notice)
-    else:
-        return None, None
-    means, stds = (torch.as_tensor(v, dtype=torch.float64).flatten().tolist() for v in (mean, std))
-    means, stds = (values * channels if len(values) == 1 else values for values in (means, stds))
-    if not len(means) == len(stds) == channels:
-        raise SpoofError(f"the normalisation has {len(means)} means and {len(stds)} stds for {channels} input channels")
-    if not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
-        raise SpoofError(f"mean must be finite and std above 0, not {means} and {stds}")
-    return tuple(means), tuple(stds)
-
-
-def _traces_to_sigmoid(model: nn.Module, reading: Reading, images: Tensor) -> bool | None:
-    try:
-        with torch.enable_grad():
-            return ends_in_sigmoid(reading.scores(model(images.clone().requires_grad_().clone()), len(images)))
-    except RuntimeError:  # no gradients to follow
-        return None
+def _facts_for(loaded: Loaded, shape: tuple[int, ...] | None, channels_last: bool | None, wants_labels: bool) -> Facts:
+    if isinstance(loaded.model, OnnxModel):
+        loaded.model.arrange(shape or (loaded.facts.input_shape if loaded.facts else None), channels_last)
+        return loaded.facts or onnx_facts(loaded.model, wants_labels)
+    if channels_last is not None:
+        raise SpoofError("channels_last describes an ONNX file's input; any other model gets N×C×H×W")
+    return loaded.facts or facts_of(loaded.model)

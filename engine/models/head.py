@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError
 from .classifier import Classifier
+from .confidence import SIGMOID
 from .modes import CPU, arithmetic, evaluating
 from .network import Network
 
@@ -34,6 +35,8 @@ class Head:
     def __init__(self, classifier: Classifier) -> None:
         if not isinstance(classifier.model, nn.Module):
             raise SpoofError(f"retraining changes a layer, so it needs a torch module, which {classifier.name} is not")
+        if classifier.activation == SIGMOID:
+            raise SpoofError(f"retraining fits a softmax, but {classifier.name} scores each class with its own sigmoid")
         self.classifier = classifier
         with evaluating(classifier.model), arithmetic(CPU):
             self._network = classifier.network(CPU, private=True)
@@ -47,10 +50,8 @@ class Head:
         """The model up to this layer, as a classifier, so that it can take any back end."""
         given = self.classifier
         numbers = [str(number) for number in range(self.weight.shape[1])]
-        options: dict[str, Any] = {"outputs": "logits", "labels": numbers}
-        features = Classifier(Features(self._network, self._name), given.input_shape, given.mean, given.std, **options)
-        features.name = given.name
-        return features
+        options: dict[str, Any] = {"outputs": "logits", "labels": numbers, "name": given.name}
+        return Classifier(Features(self._network, self._name), given.input_shape, given.mean, given.std, **options)
 
     def replaced(self, weight: Tensor, bias: Tensor) -> nn.Module:
         """A copy of the model with these in the layer, which may have more classes."""

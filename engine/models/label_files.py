@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import SpoofError, cause_of
 from .label_tables import (
+    NUMBER,
     Row,
     are_ids,
     as_index,
@@ -27,9 +28,9 @@ _MAX_TITLE_LINES = 5
 _LITERAL = re.compile(r"""(\s*(#|//|```).*\n)*\s*(\w+\s*=\s*)?(\{|[\[(]\s*(["'\[({#]|\d+\s*,))""")
 _SEPARATOR = r"\s*[\t,;|:=]\s*|\s+-\s+|[.)\]]?\s+"
 _LEADING = re.compile(
-    rf"""["'\[]?(?P<cell>\d+\.0|[\w/]+(?:[:-]\d{{3,}}(?!\d))?)["']?(?P<gap>{_SEPARATOR})(?P<rest>.*)"""
+    rf"""["'\[]?(?P<cell>{NUMBER}|[\w/]+(?:[:-]\d{{3,}}(?!\d))?)["']?(?P<gap>{_SEPARATOR})(?P<rest>.*)"""
 )
-_TRAILING = re.compile(r"""(?P<rest>.*?\S)(?P<gap>\s*[\t,;|:=]\s*|\s+)"?(?P<cell>\d+(?:\.0)?)"?,?""")
+_TRAILING = re.compile(rf"""(?P<rest>.*?\S)(?P<gap>\s*[\t,;|:=]\s*|\s+)"?(?P<cell>{NUMBER})"?,?""")
 
 
 def read_label_file(path: Path) -> list[str]:

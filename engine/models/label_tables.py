@@ -10,7 +10,8 @@ from ..errors import SpoofError
 _NAME_HEADING = re.compile(r".*name|(class|category|label)s?|description|words|title|species")
 _INDEX_HEADING = re.compile(r".*(index|idx)")
 _ID_HEADING = re.compile(r"|#|.*id|no\.?|.*number|code|synset|target|class|label")
-_NUMBER = re.compile(r"\d+(\.0)?", re.ASCII)  # pandas writes a column of floats so
+# pandas writes a column of floats as 2.0, a spreadsheet as 2E+00, and NumPy as 2.000000000000000000e+00.
+NUMBER = r"\d(?:\.\d+)?[eE]\+\d\d|\d+(?:\.0)?"
 _SYNSET = re.compile(r"n\d{8}")
 _ID = re.compile(r"/[mg]/\w+|\d{5,}|([A-Za-z]{1,8}[_:-]?)\d{3,}", re.ASCII)
 _LISTS = ("id2label", "label2id", "class_to_idx", "idx_to_class", "labels", "names", "class_names", "classes")
@@ -45,11 +46,11 @@ def _label(row: Row) -> str:
 
 
 def is_number(cell: Any) -> bool:
-    return bool(_NUMBER.fullmatch(str(cell)))
+    return bool(re.fullmatch(NUMBER, str(cell), re.ASCII)) and float(cell).is_integer()
 
 
 def as_index(cell: Any) -> int:
-    return int(str(cell).removesuffix(".0"))
+    return int(float(cell))
 
 
 def are_ids(cells: Sequence[Any]) -> bool:

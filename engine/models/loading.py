@@ -17,7 +17,7 @@ from . import lenet
 from .archives import refuse_model_archive
 from .factory import call_factory, is_classifier
 from .onnx import OnnxModel
-from .published import BlueFirst, Facts, torchvision_facts
+from .published import IMAGENET_MEAN, IMAGENET_STD, BlueFirst, Facts, facts_of_weights, torchvision_facts
 from .saved import MODEL_FILE, read_model
 from .weights import load_weights
 
@@ -137,7 +137,8 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
                 layer.reset_parameters()
         facts = torchvision_facts(model)
         facts.outputs = "logits"  # SqueezeNet ends in a ReLU, so its own may look like probabilities
-        facts.notice = None if pretrained else facts.notice
+        if pretrained:  # random weights were trained for nothing, so they are timed with the usual preprocessing
+            facts.mean, facts.std, facts.doubt = IMAGENET_MEAN, IMAGENET_STD, None
         return Loaded(model, f"{architecture}:{RANDOM}" if pretrained else architecture, facts)
     choices = models.get_model_weights(architecture).__members__
     variant = variant or next(iter(choices))
@@ -148,9 +149,7 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
         # Fetched here first, so that torchvision's own call finds a file that is known to hold only tensors.
         chosen.get_state_dict(progress=sys.stderr.isatty(), check_hash=True, weights_only=True)
         model = models.get_model(architecture, weights=chosen)
-    transforms = chosen.transforms()
-    side = transforms.crop_size[0]
-    return Loaded(model, f"{architecture}:{chosen.name}", Facts((3, side, side), transforms.mean, transforms.std))
+    return Loaded(model, f"{architecture}:{chosen.name}", facts_of_weights(chosen))
 
 
 def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> Any:

@@ -54,8 +54,19 @@ def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HOOKING_LIBRARIES)]
 
 
-def converted(module: nn.Module, device: torch.device, dtype: torch.dtype, private: bool = False) -> nn.Module:
-    """The module on that device and in that type: itself if it already is, else a copy.
+def shared_by_copies(module: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`. What a hook records must reach the user's own object, unless that is part of the model."""
+    recorders = [getattr(hook, "__self__", hook) for hook in own_hooks(module)]
+    return {id(entry): entry for entry in recorders if not isinstance(entry, nn.Module)}
+
+
+def is_scripted(model: object) -> bool:
+    """Whether any part of it is TorchScript."""
+    return isinstance(model, nn.Module) and any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+
+
+def converted(module: nn.Module, device: torch.device, dtype: torch.dtype | None, private: bool = False) -> nn.Module:
+    """The module on that device and in that type, or with None in its own: itself if it already is, else a copy.
 
     A `private` copy shares the weights' memory, but they can be rebound without touching the original.
     """
@@ -64,38 +75,49 @@ def converted(module: nn.Module, device: torch.device, dtype: torch.dtype, priva
     weight_types = {tensor.dtype for tensor in tensors_of(module)} or {torch.float32}
 
     def wanted(tensor: Tensor) -> torch.dtype:
-        return dtype if tensor.is_floating_point() and tensor.dtype in weight_types else tensor.dtype
+        return dtype if dtype and tensor.is_floating_point() and tensor.dtype in weight_types else tensor.dtype
 
     def fits(tensor: Tensor) -> bool:  # export cannot trace tensors made in inference mode
         return tensor.device == device and tensor.dtype == wanted(tensor) and not tensor.is_inference()
 
     if not private and all(map(fits, tensors)):
         return module
-    # What a hook records must reach the user's own object, unless that is a part of the model.
-    recorders = [getattr(hook, "__self__", hook) for hook in own_hooks(module)]
-    replacements: dict[int, Any] = {id(entry): entry for entry in recorders if not isinstance(entry, nn.Module)}
+    replacements = shared_by_copies(module)
     for tensor in tensors:
         moved = tensor.detach().to(device, wanted(tensor), copy=tensor.is_inference())
         replacements[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
     try:
-        return copy.deepcopy(module, replacements).to(device, dtype).eval()
+        twin = copy.deepcopy(module, replacements).to(device, dtype)
     except Exception as error:
         raise SpoofError(f"the model cannot be copied to {device} as {dtype}: {cause_of(error)}") from error
+    _set_mode(twin, training=False)
+    return twin
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)  # a subclass may do more than set the flag
+    except NotImplementedError:  # an exported module's mode is fixed in its graph
+        for child in module.children():
+            _set_mode(child, training)
+        module.training = training
 
 
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
-    modes = [(part, part.training) for part in model.modules()] if isinstance(model, nn.Module) else []
-    if not any(training for _, training in modes):
+    if not isinstance(model, nn.Module):
         yield
         return
-    root, was_training = modes[0]
+    modes = {part: part.training for part in model.modules() if hasattr(part, "training")}  # a frozen one has none
+    if not any(modes.values()):
+        yield
+        return
     try:
-        root.eval()
+        _set_mode(model, training=False)
         yield
     finally:
-        root.train(was_training)  # a subclass may do more than set the flag
-        for part, training in modes:
+        _set_mode(model, modes.get(model, False))
+        for part, training in modes.items():
             part.training = training
 
 

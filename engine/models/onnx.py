@@ -1,5 +1,6 @@
 """ONNX models, run by ONNX Runtime on torch's memory."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from ..errors import SpoofError, cause_of, require
 from ..kernels.pixel import cast_values
 from .modes import CPU
+from .onnx_graph import OnnxGraph
+from .onnx_input import Layout, find_layout, is_blue_first
 
 _TYPES: dict[str, tuple[torch.dtype, Any]] = {
     "tensor(float)": (torch.float32, np.float32),
@@ -19,43 +22,71 @@ _TYPES: dict[str, tuple[torch.dtype, Any]] = {
     "tensor(uint8)": (torch.uint8, np.uint8),
 }
 _NUMPY_TYPES = dict(_TYPES.values())
-_MAX_CHANNELS = 4  # in telling NHWC from NCHW
 
 
 class OnnxModel:
-    """Takes N×C×H×W floats, whatever batch size, layout and type the file asks for."""
+    """Once it is arranged, it takes N×C×H×W floats in RGB, whatever batch size, layout and type the file asks for."""
+
+    layout: Layout
 
     def __init__(self, path: Path, device: torch.device = CPU, tf32: bool = False, shares_cores: bool = False) -> None:
         """`shares_cores` is for a caller whose own threads work between runs."""
-        self.path, self.device = path, device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._session = _open_session(path, device, self._stream, tf32, shares_cores)
+        self.path, self.graph = path, OnnxGraph(path)
+        self.class_labels = self.graph.class_labels()
+        self.draws, self.sorts = self.graph.draws, self.graph.sorts
+        self.outputs = self.graph.output_names()
+        self.graph.unzip_maps()
+        self.operations, self.logits_of = self.graph.expose_logits()
+        self._open(device, tf32, shares_cores)
         inputs = self._session.get_inputs()
-        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _TYPES:
+        if len(inputs) != 1 or not 1 <= len(inputs[0].shape) <= 4 or inputs[0].type not in _TYPES:
             found = ", ".join(f"{entry.type} {entry.shape}" for entry in inputs)
-            raise SpoofError(f"{path.name} must take one 4-D float or uint8 batch of images, not {found}")
+            raise SpoofError(f"{path.name} must take one float or uint8 batch of images, not {found}")
         self._input = inputs[0].name
         self.dtype = _TYPES[inputs[0].type][0]
-        sizes = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
-        self.fixed_batch, first, _, last = sizes
-        self.channels_last = bool(last and (first is None or last < first) and last <= _MAX_CHANNELS)
-        self.sizes = (sizes[3], sizes[1], sizes[2]) if self.channels_last else tuple(sizes[1:])
-        self._outputs = [entry.name for entry in self._session.get_outputs()]
-        self._options = require("onnxruntime", "onnx").RunOptions()
-        if self._stream:  # streams are ordered by events, so the host need not wait
-            self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._drops_batch: set[str] = set()  # the outputs that have no batch axis
+
+    def arrange(self, shape: tuple[int, ...] | None, channels_last: bool | None = None) -> "OnnxModel":
+        """Settle how an image of this shape, if one is given, goes into the file's input."""
+        first_time = not hasattr(self, "layout")
+        if not first_time and channels_last is None:
+            channels_last = self.layout.channels_last
+        self.layout = find_layout(self.graph, self.path.name, shape, channels_last)
+        if first_time and is_blue_first(self.graph):
+            if self.layout.axes != 3 or (channels := self.layout.shape[0] or 3) not in (3, 4):
+                raise SpoofError(f"{self.path.name} states BGR pixels, but its input has no axis of such channels")
+            channel_axis = (2 if self.layout.channels_last else 0) + self.layout.has_batch
+            self.graph.swap_red_and_blue(channel_axis, channels)
+            self._open(self.device, tf32=False, shares_cores=False)
+        return self
+
+    def reopened(self, device: torch.device, tf32: bool, shares_cores: bool) -> "OnnxModel":
+        """The same model, in a session of its own."""
+        twin = copy.copy(self)
+        twin._open(device, tf32, shares_cores)
+        return twin
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.layout.fixed_batch
+
+    def limit_batch(self, size: int) -> None:
+        """For a file that declares a free batch size, but cannot take one."""
+        self.layout = self.layout._replace(fixed_batch=self.fixed_batch or size)
 
     def allocate(self, count: int, shape: tuple[int, ...]) -> Tensor:
         """An N×C×H×W batch in the file's layout and type, with room for whole fixed-size batches."""
         count += -count % (self.fixed_batch or 1)
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        layout = torch.channels_last if self.layout.channels_last else torch.contiguous_format
         return torch.empty((count, *shape), dtype=self.dtype, device=self.device, memory_format=layout).zero_()
 
     def bind(self, batch: Tensor, output: str, scores: Tensor) -> Callable[[], None]:
         """A call that runs the model on a batch from `allocate` and writes that output into `scores`."""
         size = self.fixed_batch or len(batch)
         place = (self.device.type, self.device.index or 0)
-        parts = list(zip(self._as_stored(batch).split(size), scores.split(size), strict=True))
+        drops_batch = size == 1 and output in self._drops_batch
+        answers = [rows[0] if drops_batch else rows for rows in scores.split(size)]
+        parts = list(zip(map(self._as_stored, batch.split(size)), answers, strict=True))
 
         def bound(images: Tensor, rows: Tensor) -> Any:
             binding = self._session.io_binding()
@@ -80,32 +111,38 @@ class OnnxModel:
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         batch = self.allocate(len(images), images.shape[1:]).cpu()
         batch[: len(images)] = cast_values(images.detach(), self.dtype)
-        parts = self._as_stored(batch).split(self.fixed_batch or len(batch))
-        answers = [self._session.run(None, {self._input: part.contiguous().numpy()}) for part in parts]
-        return {
-            name: torch.from_numpy(np.concatenate(pieces))[: len(images)]
-            for name, pieces in zip(self._outputs, zip(*answers, strict=True), strict=True)
-            if isinstance(pieces[0], np.ndarray) and pieces[0].dtype.kind in "fiu" and pieces[0].ndim
-        }
-
-    def graph(self) -> Any:
-        return require("onnx", "onnx").load(self.path, load_external_data=False).graph
+        size, names = self.fixed_batch or len(batch), [entry.name for entry in self._session.get_outputs()]
+        feeds = [{self._input: self._as_stored(part).contiguous().numpy()} for part in batch.split(size)]
+        answers = [self._session.run(None, feed) for feed in feeds]
+        outputs = {}
+        for name, pieces in zip(names, zip(*answers, strict=True), strict=True):
+            if not (isinstance(pieces[0], np.ndarray) and pieces[0].dtype.kind in "fiu"):
+                continue
+            if pieces[0].shape[:1] == (size,):
+                outputs[name] = torch.from_numpy(np.concatenate(pieces))[: len(images)]
+            elif size == 1:
+                self._drops_batch.add(name)
+                outputs[name] = torch.from_numpy(np.stack(pieces))
+        return outputs
 
     def files(self) -> list[Path]:
         """The model's file and those of its external weights."""
-        entries = (entry for weight in self.graph().initializer for entry in weight.external_data)
-        return [self.path, *sorted({self.path.parent / e.value for e in entries if e.key == "location"})]
+        return [self.path, *sorted(self.path.parent / name for name in self.graph.external_files())]
 
-    def ends_in_sigmoid(self, output: str) -> bool | None:
-        makers = {name: node for node in self.graph().node for name in node.output}
-        node = makers.get(output)
-        while node and node.op_type in ("Reshape", "Squeeze", "Flatten", "Identity", "Cast"):
-            node = makers.get(node.input[0])
-        known = {"Sigmoid": True, "Gemm": False, "MatMul": False, "Add": False, "Conv": False}
-        return known.get(node.op_type) if node else None
+    def _open(self, device: torch.device, tf32: bool, shares_cores: bool) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._session = _open_session(self.path, self.graph.edited_bytes(), device, self._stream, tf32, shares_cores)
+        self._options = require("onnxruntime", "onnx").RunOptions()
+        if self._stream:  # streams are ordered by events, so the host need not wait
+            self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def _as_stored(self, batch: Tensor) -> Tensor:
-        return batch.permute(0, 2, 3, 1) if self.channels_last else batch
+        """A view of one run's batch from `allocate`."""
+        stored = batch.permute(0, 2, 3, 1) if self.layout.channels_last else batch
+        if self.layout.axes < 3:
+            stored = stored.flatten(1) if self.layout.axes == 1 else stored[:, 0]
+        return stored if self.layout.has_batch else stored[0]
 
 
 def has_cuda_provider() -> bool:
@@ -113,13 +150,19 @@ def has_cuda_provider() -> bool:
 
 
 def _open_session(
-    path: Path, device: torch.device, stream: torch.cuda.Stream | None, tf32: bool, shares_cores: bool
+    path: Path,
+    edited: bytes | None,
+    device: torch.device,
+    stream: torch.cuda.Stream | None,
+    tf32: bool,
+    shares_cores: bool,
 ) -> Any:
     runtime = require("onnxruntime", "onnx-gpu" if stream else "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # errors come back as exceptions
     options.add_session_config_entry("session.force_spinning_stop", str(int(shares_cores)))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     providers: list[Any] = ["CPUExecutionProvider"]
     if stream:
         if not has_cuda_provider():
@@ -127,7 +170,7 @@ def _open_session(
         cuda = {"device_id": device.index, "user_compute_stream": stream.cuda_stream, "use_tf32": int(tf32)}
         providers.insert(0, ("CUDAExecutionProvider", {name: str(value) for name, value in cuda.items()}))
     try:
-        session = runtime.InferenceSession(str(path), options, providers, enable_fallback=False)
+        session = runtime.InferenceSession(edited or str(path), options, providers, enable_fallback=False)
     except Exception as error:
         raise SpoofError(f"ONNX Runtime cannot load {path}: {cause_of(error)}") from error
     if stream and "CUDAExecutionProvider" not in session.get_providers():

@@ -1,18 +1,16 @@
 """What a model says about itself: its input shape, preprocessing and class names."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..errors import SpoofError, require
-from .onnx import OnnxModel
-
-logger = logging.getLogger("engine")
+from .confidence import SIGMOID
+from .torchvision_weights import published_weights
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SHAPE = (3, 224, 224)
@@ -26,11 +24,14 @@ class Facts:
     std: Sequence[float] | None = None
     labels: Sequence[str] | None = None
     blue_first: bool = False
-    notice: str | None = None  # to show if `mean` and `std`, which are a guess, get used
-    doubt: str | None = None  # why the preprocessing cannot be guessed
+    doubt: str | None = None  # why the preprocessing is not known
     name: str | None = None
     outputs: str = "auto"
     retraining: dict[str, Any] | None = None  # its record, if the last class is the fooling class
+    channels: int | None = None  # if the rest of the input shape is unknown
+    output: int | str | None = None
+    activation: str | None = None  # if the outputs are logits that a softmax does not follow
+    batch_sizes: tuple[int, int | None] = (1, None)  # the least and the most
 
     def attach_to(self, model: nn.Module) -> None:
         """So that the bare module, too, is read rightly."""
@@ -38,8 +39,6 @@ class Facts:
 
 
 def facts_of(model: object) -> Facts:
-    if isinstance(model, OnnxModel):
-        return Facts(tuple(size or usual for size, usual in zip(model.sizes, DEFAULT_SHAPE, strict=True)))
     if not isinstance(model, nn.Module):
         return Facts()
     if isinstance(attached := vars(model).get("spoof_facts"), Facts):
@@ -50,26 +49,40 @@ def facts_of(model: object) -> Facts:
     if "transformers" in packages and hasattr(model, "config"):
         return _transformers_facts(model)
     if type(model).__module__.startswith("torchvision.models"):
-        return torchvision_facts(model)
-    return Facts()
+        weights = published_weights(model)
+        return torchvision_facts(model) if weights is None else facts_of_weights(weights)
+    return _exported_facts(model) if isinstance(model, fx.GraphModule) else Facts()
 
 
-def head_width(model: object) -> int | None:
-    """The number of outputs of the last linear or convolutional layer."""
-    layers = _weighted_layers(model)
-    return _width_of(layers[-1]) if layers else None
+def _exported_facts(model: fx.GraphModule) -> Facts:
+    """The module of a `torch.export` program has the shapes that it was exported for."""
+    examples = [node.meta.get("val") for node in model.graph.nodes if node.op == "placeholder"]
+    if len(examples) != 1 or not isinstance(examples[0], Tensor) or examples[0].ndim != 4:
+        return Facts()
+    batch, *shape = examples[0].shape
+    facts = Facts(tuple(shape) if all(isinstance(size, int) for size in shape) else None)
+    if isinstance(batch, int):
+        facts.batch_sizes = (batch, batch)
+    elif bounds := getattr(model, "range_constraints", {}).get(batch.node.expr):
+        least = int(bounds.lower) if bounds.lower > 2 else 1  # export counts from 2, but allows 1
+        facts.batch_sizes = (least, int(bounds.upper) if bounds.upper.is_Integer else None)
+    return facts
 
 
 def torchvision_facts(model: nn.Module) -> Facts:
+    """Of an architecture whose weights are not torchvision's own."""
     name = type(model).__name__
     side = getattr(model, "image_size", 299 if name == "Inception3" else 224)
     facts = Facts((getattr(_weighted_layers(model)[0], "in_channels", 3), side, side))
-    if head_width(model) == 1000 and facts.input_shape == (3, side, side):
-        facts.mean, facts.std = IMAGENET_MEAN, IMAGENET_STD
-        facts.notice = f"Using ImageNet's mean and std for torchvision's {name}; normalize=False turns that off."
-    else:
-        facts.doubt = f"this {name} is not the 1,000-class colour original, so its preprocessing is unknown"
+    facts.doubt = f"this {name} does not have torchvision's published weights, so its preprocessing is unknown"
     return facts
+
+
+def facts_of_weights(weights: Any) -> Facts:
+    """Of a member of one of torchvision's enums of weights."""
+    transforms = weights.transforms()
+    side = transforms.crop_size[0]
+    return Facts((3, side, side), transforms.mean, transforms.std)
 
 
 class BlueFirst(nn.Module):
@@ -88,12 +101,10 @@ def _weighted_layers(model: object) -> list[nn.Module]:
     return [part for part in parts if isinstance(part, nn.Linear | nn.Conv2d)]
 
 
-def _width_of(layer: Any) -> int:
-    return int(layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels)
-
-
 def _timm_facts(model: Any) -> Facts:
     config = model.pretrained_cfg
+    if getattr(model, "num_classes", None) == 0:
+        raise SpoofError(f"this {type(model).__name__} has no head, so its output is an embedding and not class scores")
     channels, *size = config.get("input_size", DEFAULT_SHAPE)
     size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
     first = getattr(_weighted_layers(model)[0], "in_channels", channels)
@@ -113,6 +124,8 @@ def _transformers_facts(model: Any) -> Facts:
     facts = Facts((channels, side, side) if isinstance(side, int) else (channels, *side))
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
     facts.labels = None if names[0] == "LABEL_0" else names
+    if getattr(config, "problem_type", None) == "multi_label_classification" and len(names) > 1:
+        facts.activation = SIGMOID
     try:
         processors = require("transformers", "hub").AutoImageProcessor
         processor = processors.from_pretrained(config.name_or_path, trust_remote_code=False)

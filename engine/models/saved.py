@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 from ..errors import SpoofError, cause_of
 from ..store import check_writable, read_store, refuse_foreign, write_store
@@ -10,7 +11,7 @@ from .graph import Graph, GraphModel, check_names
 from .published import Facts
 
 MODEL_FILE = "classifier.safetensors"
-_FACTS = ("name", "input_shape", "mean", "std", "labels", "retraining")
+_FACTS = ("name", "input_shape", "mean", "std", "labels", "retraining", "activation")
 
 
 def check_model_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -34,7 +35,8 @@ def read_model(file: Path) -> GraphModel:
         graph = Graph(notes["steps"], notes["output"], notes["roles"], tensors)
         check_names(graph)
         model = GraphModel(graph)
-        Facts(**{name: notes[name] for name in _FACTS}, outputs="logits").attach_to(model)
+        stated: dict[str, Any] = {"activation": None} | notes  # 0.2.0 wrote none
+        Facts(**{name: stated[name] for name in _FACTS}, outputs="logits").attach_to(model)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise SpoofError(f"{file} is not a model that can be run: {cause_of(error)}") from error
     return model

@@ -10,6 +10,7 @@ import filelock
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..models.identity import same_signature
 from ..store import read_store, refuse_foreign, write_store
 from .files import RESULT_FILE
 from .views import LAST_FILE
@@ -101,10 +102,24 @@ class Checkpoint:
 
 def differences(earlier: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     changed = [name for name, now in settings.items() if not _same(earlier.get(name), now)]
-    return [f"{name} was {_brief(earlier.get(name))}, now {_brief(settings[name])}" for name in changed]
+    return [_difference(name, earlier.get(name), settings[name]) for name in changed]
+
+
+def _difference(name: str, before: Any, now: Any) -> str:
+    return (
+        f"{name} on the probe images differ"
+        if _is_signature(now)
+        else f"{name} was {_brief(before)}, now {_brief(now)}"
+    )
+
+
+def _is_signature(value: Any) -> bool:
+    return isinstance(value, dict) and "signature" in value
 
 
 def _same(before: Any, now: Any) -> bool:
+    if _is_signature(now):  # 0.2.0 kept none
+        return before is None or same_signature(before["signature"], now["signature"])
     if isinstance(now, dict) and isinstance(before, dict):  # a sample of outputs, which machines round apart
         pairs = zip(before["sample"], now["sample"], strict=False)
         slack = 1e-3 * max(map(abs, before["sample"]))

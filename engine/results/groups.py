@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..models.identity import computes_the_same
 from ..presets import TITLES
 from ..store import digest_of
 from .files import RESULT_FILE, find_saved
@@ -50,7 +51,7 @@ class Figures(NamedTuple):
     config: dict[str, Any]
     targets: Tensor
     confidence: Tensor
-    success: Tensor
+    success: Tensor  # 1 or 0. This, the confidence, the PCR and the curve are NaN for a climb with no signal
     pcr: Tensor
     queries: Tensor
     curve_queries: Tensor  # (S,), for each class
@@ -59,14 +60,20 @@ class Figures(NamedTuple):
     @classmethod
     def of(cls, result: Result) -> "Figures":
         per_step = result.config["population"] / len(result) if "population" in result.config else 1
-        measured = (result.confidence, result.success, result.pcr, result.queries)
-        return cls(result.config, result.targets, *measured, result.history.steps * per_step, result.history.confidence)
+        silent = result.no_signal
+        confidence, success, pcr = (
+            column.float().masked_fill(silent, torch.nan) for column in (result.confidence, result.success, result.pcr)
+        )
+        curve = result.history.confidence.masked_fill(silent[:, None], torch.nan)
+        steps = result.history.steps * per_step
+        return cls(result.config, result.targets, confidence, success, pcr, result.queries, steps, curve)
 
 
 @dataclasses.dataclass
 class Group:
     labels: list[str]
     runs: list[Figures] = dataclasses.field(default_factory=list)
+    variant: int = 0  # among the models that are described alike, but compute otherwise
     model: str = ""  # these two tell it from the others that it was pooled with
     attack: str = ""
 
@@ -114,9 +121,9 @@ class Group:
             "runtime": Seconds(sum(sum(run.config["timings"].values()) for run in self.runs) / len(self.runs)),
             "median confidence": Percent(confidence.nanquantile(0.5)),
             "mean confidence": Percent(confidence.nanmean()),
-            "Fooling-ASR": Percent(success.mean()),
-            "median PCR": Percent(pcr.quantile(0.5)),
-            "mean PCR": Percent(pcr.mean()),
+            "Fooling-ASR": Percent(success.nanmean()),
+            "median PCR": Percent(pcr.nanquantile(0.5)),
+            "mean PCR": Percent(pcr.nanmean()),
             "queries": round(float(queries.mean())),
         }
 
@@ -125,12 +132,15 @@ class Group:
         precisions = sorted({str(run.config["precision"]) for run in self.runs})
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
         marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
+        if silent := sum(int(run.success.isnan().sum()) for run in self.runs):
+            marks.append(f"no signal in {silent:,} of {sum(len(run.targets) for run in self.runs):,} climbs")
         return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
 
 
 class Pool:
     def __init__(self, runs: Runs | None = None) -> None:
         self._groups: dict[str, Group] = {}
+        self._variants: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)  # a config for each
         for result in () if runs is None else each_result(runs):
             self.add(result)
 
@@ -139,13 +149,11 @@ class Pool:
         config = result.config
         cells = len(result) if "population" in config else None  # which sets each class's share of the queries
         start = digest_of({"": result.extras["start"]}) if config.get("init") == "given" else None
-        # A run stays alone if it was cut short, or if nothing shows what model it was made on.
-        unseen = None if config["model"]["weights_sha256"] else config.get("fingerprint") or len(self._groups)
-        cut_short = len(self._groups) if config["stopped"] else None
-        key = json.dumps(
-            [config["model"], unseen, cut_short, cells, start, *map(config.get, _SETTINGS)], sort_keys=True
-        )
-        self._groups.setdefault(key, Group(result.labels)).runs.append(Figures.of(result))
+        cut_short = len(self._groups) if config["stopped"] else None  # such a run stays alone
+        variant = self._variant_of(config)
+        model = [config["model"], variant, result.activation]
+        key = _text_of([*model, cut_short, cells, start, *map(config.get, _SETTINGS)])
+        self._groups.setdefault(key, Group(result.labels, variant=variant)).runs.append(Figures.of(result))
         return list(self._groups).index(key)
 
     def groups(self) -> list[Group]:
@@ -156,10 +164,26 @@ class Pool:
         for group in groups:
             model = group.config["model"]
             group.model, group.attack = _model_title(model, variants[model["name"]]), attack_title(group.config)
+            if len(self._variants[_text_of(model)]) > 1:
+                group.model += f", variant {group.variant + 1}"
         titles = collections.Counter(group.title for group in groups)
         for number, group in enumerate(groups, start=1):
             group.attack += f" #{number}" * (titles[group.title] > 1)
         return groups
+
+    def _variant_of(self, config: dict[str, Any]) -> int:
+        known = self._variants[_text_of(config["model"])]
+        for number, other in enumerate(known):
+            if computes_the_same(other, config):
+                if "signature" in config and "signature" not in other:
+                    known[number] = config  # which tells later runs apart better
+                return number
+        known.append(config)
+        return len(known) - 1
+
+
+def _text_of(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
 def attack_title(config: dict[str, Any]) -> str:

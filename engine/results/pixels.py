@@ -5,6 +5,15 @@ from torch import Tensor
 
 from ..kernels.pixel import cast_values
 
+_ROUNDING = 1e-4  # undoing a normalisation in fp32 leaves far less, and an 8-bit level is 40 times this
+
+
+def in_unit_range(images: Tensor) -> bool:
+    """Whether these floats lie in [0, 1], but for rounding."""
+    low, high = map(float, images.aminmax())
+    slack = max(_ROUNDING, 2 * torch.finfo(images.dtype).eps)
+    return -slack <= low <= high <= 1 + slack
+
 
 def pack(images: Tensor) -> Tensor:
     """As uint8 if every value is an 8-bit level, else unchanged."""

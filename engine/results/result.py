@@ -11,6 +11,7 @@ from ..errors import SpoofError
 from ..kernels.genomes import Genomes
 from ..kernels.pixel import make_streams, whole_number
 from ..models.classifier import summarise_model
+from ..models.confidence import SOFTMAX, confidence_in, is_zero
 from . import files
 from .climb_log import ClimbLog
 from .pixels import pack, unpack
@@ -42,16 +43,28 @@ class Result:
     extras: dict[str, Tensor] = field(default_factory=dict)  # what only this attack keeps
 
     @property
+    def activation(self) -> str:
+        """What turns `logits` into the model's own confidence: softmax, sigmoid or exp."""
+        return str(self.config.get("activation", SOFTMAX))
+
+    @property
     def confidence(self) -> Tensor:
-        return confidence_in(self.logits, self.targets)
+        return confidence_in(self.logits, self.targets, self.activation)
 
     @property
     def predicted(self) -> Tensor:
-        return predicted_by(self.logits)
+        return predicted_by(self.logits, self.activation)
 
     @property
     def success(self) -> Tensor:
         return self.predicted == self.targets
+
+    @property
+    def no_signal(self) -> Tensor:
+        """The climbs whose target's score stayed at zero. They show nothing, so they are not failures."""
+        own = self.logits.gather(1, self.targets[:, None])[:, 0]
+        stuck = is_zero(own, self.activation) & (self.queries > 0)
+        return stuck & (self.accepted == 0) if self.config.get("objective") else stuck
 
     @property
     def genomes(self) -> Genomes | None:
@@ -110,10 +123,7 @@ class Result:
         return render("result.html", summary=self.summary(len(shown)), tiles=tiles)
 
 
-def predicted_by(logits: Tensor) -> Tensor:
-    """−1 where the scores are NaN."""
-    return logits.argmax(1).where(~logits.isnan().any(1), -1)
-
-
-def confidence_in(logits: Tensor, targets: Tensor) -> Tensor:
-    return logits.double().softmax(1).gather(1, targets[:, None])[:, 0].float()
+def predicted_by(logits: Tensor, activation: str) -> Tensor:
+    """−1 where the scores are NaN, or all zero."""
+    unscored = logits.isnan().any(1) | is_zero(logits, activation).all(1)
+    return logits.argmax(1).where(~unscored, -1)

@@ -14,10 +14,12 @@ import torch
 
 from ..attacks.cppn import cppn_fool
 from ..attacks.direct import direct_fool
+from ..attacks.record import scores_record
 from ..attacks.spoof import spoof
 from ..attacks.workers import Workers
 from ..errors import SpoofError
 from ..models.classifier import Classifier
+from ..models.identity import computes_the_same
 from ..results.checkpoint import CHECKPOINT_FILE, Checkpoint
 from ..results.files import RESULT_FILE, mend_views
 from ..results.pictures import file_name
@@ -71,7 +73,13 @@ def keep_run(
     checkpoint = Checkpoint(folder)
     if workers.share({}, is_finished(checkpoint.folder))[1]:
         if workers.rank == 0:
-            mend_views(checkpoint.folder, Result.load(checkpoint.folder))
+            kept = Result.load(checkpoint.folder)
+            if not computes_the_same(kept.config, scores_record(classifier)):
+                raise SpoofError(
+                    f"the run in {checkpoint.folder} is of a model that gives other scores than {classifier.name} "
+                    "does now: give this one a name of its own (--name), or choose another folder"
+                )
+            mend_views(checkpoint.folder, kept)
         return
     result = run_whole(attack, classifier, checkpoint=checkpoint, **options)
     if workers.rank == 0:

@@ -14,9 +14,10 @@ from ..attacks.run import device_for
 from ..errors import SpoofError
 from ..evaluate.scorer import Scorer
 from ..models.classifier import Classifier, Model, as_classifier
+from ..models.loading import Loaded
 from ..models.modes import CPU, evaluating
-from ..models.network import Network
 from ..models.same_classes import first_difference, is_unnamed
+from ..models.state import preserved
 
 logger = logging.getLogger("engine")
 
@@ -57,6 +58,7 @@ class Panel:
         """Make ready to score about `expected` images on each model."""
         self._scorers = []
         for classifier in self.classifiers:
+            scope.enter_context(preserved(classifier.model))
             scope.enter_context(evaluating(classifier.model))
             self._scorers.append(Scorer(classifier, device_for(classifier, device), expected, batch_size))
 
@@ -87,8 +89,6 @@ class _Resize(nn.Module):
 def _resized(given: Classifier, shape: tuple[int, ...]) -> Classifier:
     if given.input_shape[0] != shape[0]:
         raise SpoofError(f"{given.name} takes {given.input_shape[0]} channels, and the images have {shape[0]}")
-    resize = _Resize(Network(given.model, given.reading, given.edits_input), given.input_shape[1:])
+    resize = _Resize(given.network(given.home or given.probed_on), given.input_shape[1:])
     model = resize if isinstance(given.model, nn.Module) else resize.forward
-    classifier = Classifier(model, shape, given.mean, given.std, outputs="logits", labels=given.labels)
-    classifier.name, classifier.retraining = given.name, given.retraining
-    return classifier
+    return Classifier(Loaded(model, given.name, given.network_facts()), shape)

@@ -21,7 +21,9 @@ from ..errors import SpoofError
 from ..evaluate.gradient import SAMPLE_SIZE, Gradient, check_request
 from ..evaluate.job import Job
 from ..kernels.dispatch import ceil_div
+from ..models.confidence import EXP, is_zero
 from ..results.checkpoint import Saved
+from ..results.landings import NEVER
 from ..results.pixels import unpack
 from ..results.transfer import Transfer
 from .panel import Panel
@@ -64,6 +66,7 @@ class PhotoStudy:
         for number, (model, classifier) in enumerate(zip(panel.config["models"], panel.classifiers, strict=True), 1):
             self._settings |= {f"model {number}'s {name}": value for name, value in model.items() if name != "name"}
             self._settings[f"model {number}'s output"] = {"sample": classifier.sample_scores}
+            self._settings[f"model {number}'s scores"] = {"signature": classifier.signature}
         self._settings |= {"backend": plan.backend, "precision": plan.precision}
         run.workers.require_same_job(
             self._settings | {"photographs": photos.count, "limit": plan.limit, "sources": plan.sources}
@@ -180,6 +183,7 @@ class PhotoStudy:
             except torch.OutOfMemoryError:
                 gradient.shrink()
             else:
+                _require_signal(job, descent, fooled_at == NEVER)
                 self._progress.update(before + len(rows) * method.iterations - self._progress.n)  # what was not needed
                 cell = torch.tensor([attack, source], device="cpu")
                 events = torch.cat([rows[found[:, :1]], cell.expand(len(found), 2), found[:, 1:]], 1).int()
@@ -217,7 +221,7 @@ class PhotoStudy:
                 self._save()
 
     def _job(self, source: int, rows: int, steps: int) -> Job:
-        classifier = self._panel.classifiers[source]
+        classifier = self._panel.classifiers[source].for_gradients()
         return Job(classifier, device_for(classifier, self._run.options.device), rows, steps, self._plan.batch_size)
 
     def _bar(self, total: int, unit: str) -> Any:
@@ -236,3 +240,16 @@ class PhotoStudy:
         if self._run.checkpoint:
             notes = {"settings": self._settings, "budget": 0, "reached": 0, "finished": finished}
             self._run.checkpoint.save(Saved(self._book.state(), self._notes | notes | {"seconds": self._seconds()}))
+
+
+def _require_signal(job: Job, descent: Descent, failed: Tensor) -> None:
+    """The tables would count an attack that had nothing to follow as the source's robustness."""
+    if job.classifier.activation != EXP or not failed.any():
+        return
+    rows = failed.to(job.device)
+    own = job.plain_logits(descent.best[rows]).gather(1, descent.classes[rows, None])
+    if is_zero(own, EXP).any():
+        raise SpoofError(
+            f"an attack on {job.classifier.name} had no signal, since its target's probability stayed at zero: "
+            "give that model's logits, or name the other models as the sources"
+        )

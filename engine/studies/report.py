@@ -110,7 +110,7 @@ def _sorted_out(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
 
 def _gallery_entries(result: Result, group: int, may_shrink: bool) -> Iterator[dict[str, Any]]:
     for image, row in zip(result.images, records(result), strict=True):
-        yield {name: row[name] for name in ("target", "success", "pcr")} | {
+        yield {name: row[name] for name in ("target", "success", "no_signal", "pcr")} | {
             "group": group,
             "seed": str(result.config["seed"]),  # it may not fit a JavaScript number
             "name": short_name(row["name"]),

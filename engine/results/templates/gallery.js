@@ -23,7 +23,7 @@ function showMore() {
     const tile = add(tiles, "figure");
     const picture = Object.assign(add(tile, "img"), { src: image.address, alt: image.name, onclick: () => enlarge(picture) });
     const caption = add(tile, "figcaption");
-    const verdict = image.success ? "top-1" : `top-1 is ${image.predicted}`;
+    const verdict = image.no_signal ? "no signal" : image.success ? "top-1" : `top-1 is ${image.predicted}`;
     const preview = image.address.startsWith("data:image/jpeg") ? ", reduced preview" : "";
     add(caption, "b", image.name === String(image.target) ? `class ${image.name}` : `${image.target} ${image.name}`);
     add(caption, "span", `${percent(image.confidence)}, ${verdict}`, image.success ? "fooled" : "missed");
