@@ -43,7 +43,7 @@ gpu-rehearsal-oldest: .venv/oldest/installed
 
 # The oldest versions that are supported, laid over .venv. Triton 3.6's interpreter fails on later NumPy.
 .venv/oldest/installed: | .venv/built
-	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) $(OLDEST)
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D) $(OLDEST)
 	touch $@
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES)

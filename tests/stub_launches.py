@@ -101,7 +101,9 @@ def every_kernel(launches, capability):
     for precision in ("fp16", "tf32", "fp32", "fp8") if capability >= 89 else ("fp16", "tf32", "fp32"):
         groups[precision] = lambda precision=precision: launch_every_form(precision)
     models = {name: engine.Classifier(make(), SHAPE) for name, make in NETWORKS.items()}
-    models["ViT-B"] = engine.Classifier(VisionTransformer(224, 16, 2, 12, 768, 3072).eval(), (3, 224, 224))
+    models["ViT-B"] = engine.Classifier(
+        VisionTransformer(224, 16, 2, 12, 768, 3072).eval(), (3, 224, 224), normalize=False
+    )
     for name, classifier in models.items():
         groups[name] = lambda classifier=classifier: launch_step(*delta_evaluator(classifier, "fp16"))
     found = {}

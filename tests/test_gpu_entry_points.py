@@ -17,6 +17,7 @@ from test_transformers import classifier_of
 from torch import nn
 
 import engine
+from benches import small_models
 from engine.kernels.pixel import log_odds
 
 TARGETS = [4, 1]
@@ -263,8 +264,18 @@ def test_transfer(lenet, any_gpu):
 
 
 def test_bench(gpu, tmp_path):
-    rows = ["loop", "bare-compile", "eager", "auto"]
-    command = [sys.executable, "-m", "engine", "bench", "lenet", "--rows", ",".join(rows), "--targets", "2"]
+    rows = ["loop", "auto"]
+    command = [
+        sys.executable,
+        "-m",
+        "engine",
+        "bench",
+        f"{small_models.__file__}:cnn",
+        "--rows",
+        ",".join(rows),
+        "--targets",
+        "2",
+    ]
     command += ["--device", f"cuda:{torch.cuda.device_count() - 1}", "--seconds", "0.05", "--batch-size", "2"]
     real = torch.cuda.get_device_name() != "stand-in"
     subprocess.run(

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FILES = ["tests/test_kernels.py", "tests/test_delta.py", "tests/test_elite_kernels.py"]
-LEFT_OUT = "not (triton or real_weights or architectures or auto or 50000 or reference_executor or mislead or cuda)"
+LEFT_OUT = "not (gpu or real_weights or architectures or auto or 50000 or reference_executor or mislead or cuda)"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")

@@ -205,7 +205,7 @@ def test_a_wrong_fast_path_is_refused_by_name_and_passed_over_by_auto(classifier
     monkeypatch.setitem(runtimes.RUNTIMES, "onnx", wrong)
     with pytest.raises(engine.SpoofError, match="differ from the plain model's"):
         run(classifier, backend="onnx")
-    monkeypatch.setattr(choose, "_candidates", lambda *_: [choose.Route("onnx", "fp32")])
+    monkeypatch.setattr(choose, "_candidates", lambda *_: ["onnx"])
     monkeypatch.setattr(choose, "_setup_seconds", lambda *_: 0)
     config = run(classifier, 2000).config
     assert config["backend"] == "eager"
@@ -215,7 +215,7 @@ def test_a_wrong_fast_path_is_refused_by_name_and_passed_over_by_auto(classifier
 def test_a_model_that_cannot_be_exported_takes_a_dense_back_end(monkeypatch):
     model = Apply(lambda x, cnn: cnn(x if x.max().item() < 9 else -x), small_cnn())
     classifier = engine.Classifier(model, (3, 12, 10))
-    monkeypatch.setattr(choose, "_candidates", lambda *_: [choose.Route("delta", "fp32")])
+    monkeypatch.setattr(choose, "_candidates", lambda *_: ["delta"])
     monkeypatch.setattr(choose, "_setup_seconds", lambda *_: 0)
     config = run(classifier, 2000).config
     assert config["backend"] == "eager"
