@@ -39,6 +39,7 @@ class Size(NamedTuple):
     matrix_side: int
     tests: str  # a pytest -k expression
     processes: int
+    most_lost: float = 0.001
 
 
 FULL = Size(["resnet50:random", "alexnet:random"], "vit_b_16:random", 1000, 2, [], 8192, "", 8)
@@ -51,6 +52,7 @@ SMALL = Size(
     matrix_side=16,
     tests="every_rule and fp16 or token_kernels and 0.0001",
     processes=0,
+    most_lost=math.inf,  # the stand-in cuts `auto`'s trial too short to tell a precision that loses gain
 )
 
 
@@ -77,7 +79,7 @@ def checks_in_order(size: Size, scratch: Path) -> list[list[Check]]:
 
     def headline(model: str, *options: str) -> Check:
         command = script("benches.gpu_headline", model, *targets, *size.batch, "--seconds", 7 * size.seconds)
-        return Check(f"spoof {model}", [*command, "--options", *options], 220)
+        return Check(f"spoof {model}", [*command, "--most-lost", str(size.most_lost), "--options", *options], 220)
 
     def bench(model: str, rows: str, precision: str) -> Check:
         report = tempfile.mkdtemp(dir=scratch) + "/bench.json"

@@ -19,7 +19,6 @@ from engine.models.modes import resolve_device
 
 from .figures import record
 
-LOST_GAIN_LIMIT = 0.001
 _WARM_UP_STEPS = 16
 _CHECKED_TARGETS = 32
 _CHECKED_STEPS = 64
@@ -81,6 +80,7 @@ def main() -> int:
     parser.add_argument("--targets", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=15, help="enough for a whole slice, with its fresh start")
     parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--most-lost", type=float, default=0.001, help="the share of the gain above which it fails")
     given = parser.parse_args()
     classifier, device, worst = engine.Classifier(given.model), resolve_device("cuda"), 0.0
     job = {"targets": range(given.targets), "device": device, "batch_size": given.batch_size}
@@ -94,7 +94,7 @@ def main() -> int:
         print(config["backend_reason"])
         print(f"{name}: {rate:,.0f} queries/s on {path}, lost gain {lost:.4%} of {proposals:,} proposals", flush=True)
         worst = max(worst, lost)
-    return int(worst >= LOST_GAIN_LIMIT)
+    return int(worst > given.most_lost)
 
 
 if __name__ == "__main__":

@@ -18,3 +18,4 @@ first = figures["benches/small_models.py:cnn, untuned"]
 assert first["path"] == "delta fp16"
 assert first["queries_per_second"] > 0
 assert first["proposals_checked"] > 0
+assert first["lost_gain"] < 0.001
