@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := setup.py $(shell find bindings csrc -type f)
 
-OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.2.6
+OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.3.5
 
 .PHONY: run test test-slow lint bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
 

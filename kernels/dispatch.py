@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import gc
 import importlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,9 +34,6 @@ __all__ = [
     "triton",
     "uses_triton",
 ]
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _only_compiling = contextvars.ContextVar("only_compiling", default=False)
 
@@ -65,14 +61,7 @@ def compile_together(work: Callable[[], object]) -> None:
         with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
             work()
 
-    # A collection lets threads interleave in `ast.parse`, which fails before Python 3.11.8.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        contextvars.copy_context().run(compile_all)
-    finally:
-        if collecting:
-            gc.enable()
+    contextvars.copy_context().run(compile_all)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -104,7 +93,7 @@ def adopt(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def takes_arrays(function: Callable[P, R]) -> Callable[P, R]:
+def takes_arrays[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Let a public kernel take CuPy or NumPy arrays, without a copy, and answer in kind."""
 
     def in_place(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections import namedtuple
 
 import pytest
 import torch
+import torchscript
 import torchvision
 from networks import Apply, small_cnn
 from safetensors.torch import save_file
@@ -101,10 +102,11 @@ def test_a_model_that_edits_its_input_gets_a_copy(backend):
     assert_climbs_truly(classifier, lambda x: model(2 * x - 1).softmax(1), backend=backend)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_models_that_use_view_or_torchscript():
     model = small_cnn()
     viewing = Apply(lambda x, body, head: head(body(x).view(len(x), -1)), model[:4], model[5])
-    for variant in (viewing, torch.jit.trace(model, IMAGES), nn.DataParallel(model).cpu()):
+    for variant in (viewing, torchscript.trace(model, IMAGES), nn.DataParallel(model).cpu()):
         assert_climbs_truly(Classifier(variant, SHAPE), lambda x: model(x).softmax(1))
 
 
@@ -179,7 +181,7 @@ def test_a_users_own_checkpoint(save, tmp_path):
 
 def test_a_checkpoint_must_be_complete_and_hold_no_objects(tmp_path):
     state = build_lenet().state_dict()
-    torch.save({"state_dict": state, "args": argparse.FileType()}, tmp_path / "objects.pt")
+    torch.save({"state_dict": state, "args": argparse.HelpFormatter}, tmp_path / "objects.pt")
     del state["head.bias"]
     torch.save(state, tmp_path / "partial.pt")
     for name, message in (

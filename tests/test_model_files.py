@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from torch import nn
 
 import engine
@@ -122,7 +123,7 @@ def test_an_archive_is_called_what_it_is(name, tmp_path):
         torch.export.save(torch.export.export(net, (torch.rand(2, 1, 2, 2),)), path)
         message = r"torch\.export program.*torch\.export\.load\("
     else:
-        torch.jit.script(net).save(path)
+        torchscript.script(net).save(path)
         message = r"TorchScript model.*torch\.jit\.load\("
     with pytest.raises(SpoofError, match=message):
         Classifier(path)

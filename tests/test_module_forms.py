@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torchscript
 from networks import Apply, small_cnn
 from torch import nn
 
@@ -18,8 +19,8 @@ FORMS = {
     "a program for four images": lambda model: torch.export.export(model, (IMAGES,)),
     "exported for one image": lambda model: torch.export.export(model, (IMAGES[:1],)).module(),
     "around an exported one": lambda model: nn.Sequential(FORMS["exported for one image"](model)),
-    "scripted": torch.jit.script,
-    "frozen": lambda model: torch.jit.freeze(torch.jit.trace(model, IMAGES)),
+    "scripted": torchscript.script,
+    "frozen": lambda model: torchscript.freeze(torchscript.trace(model, IMAGES)),
     "reshapes to one image": lambda model: Apply(lambda x, cnn: cnn[5](cnn[:4](x).reshape(1, -1)), model),
     "takes the first image": lambda model: Apply(lambda x, cnn: cnn(x[:1])[0], model),
 }
@@ -67,7 +68,7 @@ def test_a_module_in_half_precision(dtype, form):
     elif form == "casts":
         model = Apply(lambda x, cnn: cnn(x.to(dtype)), body)
     else:
-        model = torch.jit.freeze(torch.jit.script(body))
+        model = torchscript.freeze(torchscript.script(body))
     result = engine.spoof(Classifier(model, SHAPE), 20, device="cpu")
     said = torch.cat([model(image[None].to(dtype)) for image in result.images])
     torch.testing.assert_close(result.logits, said.float())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from networks import Apply, small_cnn
 from torch import nn
 
@@ -19,8 +20,8 @@ ENDINGS = {
     "logarithm": lambda model: Apply(lambda x, cnn: (cnn(x).softmax(1) + 1e-12).log(), model),
     "clamped": lambda model: Apply(lambda x, cnn: cnn(x).softmax(1).clamp(min=1e-7, max=1), model),
     "two steps": lambda model: Apply(lambda x, cnn: cnn(x).log_softmax(1).exp(), model),
-    "scripted": lambda model: torch.jit.script(nn.Sequential(model, nn.Softmax(1))),
-    "frozen": lambda model: torch.jit.freeze(torch.jit.script(nn.Sequential(model, nn.Softmax(1)).eval())),
+    "scripted": lambda model: torchscript.script(nn.Sequential(model, nn.Softmax(1))),
+    "frozen": lambda model: torchscript.freeze(torchscript.script(nn.Sequential(model, nn.Softmax(1)).eval())),
     "exported": lambda model: torch.export.export(nn.Sequential(model, nn.Softmax(1)), (IMAGES,)).module(),
 }
 

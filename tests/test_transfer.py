@@ -182,17 +182,18 @@ def test_bad_requests_are_refused(models, lenet):
     assert len(engine.transfer(digits(1), [lenet, blind], **SMALL, sources=[0]).records["events"])
 
 
-def test_the_papers_models_are_known_by_the_papers_names(monkeypatch):
+def test_the_papers_models_are_known_by_the_papers_names(monkeypatch, tmp_path):
     from torchvision import models
 
     asked = []
 
-    def offline(weights, **_):
-        asked.append(weights)
+    def offline(url, *_, **__):
+        asked.append(url)
         raise OSError("no network")
 
-    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", offline)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
     for name in ("AlexNet", "SqueezeNet", "VGG-16", "ResNet-50", "DenseNet-121", "ViT-B/16", "ViT-L/16"):
         with pytest.raises(SpoofError, match="cannot download"):
             engine.Classifier(name)
-    assert asked == [models.get_model_weights(name).IMAGENET1K_V1 for name in PAPER_MODELS]
+    assert asked == [models.get_model_weights(name).IMAGENET1K_V1.url for name in PAPER_MODELS]

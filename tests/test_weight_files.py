@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import copyreg
 import datetime
+import functools
 import pathlib
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import nn
 
 from engine import Classifier, SpoofError
 from engine.models.lenet import build_lenet
+from engine.models.unpickling import read_checkpoint
 from engine.models.weights import load_weights
 
 
@@ -50,6 +53,8 @@ LAYOUTS = {
         "generator": np.random.get_state(),
         "date": datetime.datetime.now(datetime.UTC),
         "version": torch.__version__,
+        "schedule": {"milestones": collections.Counter([30, 60]), "seen": {1}, "shape": torch.Size([2])},
+        "placement": (torch.device("cpu"), torch.float16),
     },
 }
 
@@ -116,14 +121,16 @@ def test_layers_that_ask_for_their_version_load(tmp_path):
     torch.testing.assert_close(model.state_dict(), net.state_dict())
 
 
-def test_no_code_runs_and_torchs_allowed_names_are_as_they_were(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_no_code_runs_and_torchs_allowed_names_are_as_they_were(zipped, tmp_path):
     class Writes:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
     net = network()
-    torch.save({"model": net.state_dict(), "args": argparse.Namespace(hook=Writes())}, tmp_path / "code.pt")
-    torch.save({"model": net.state_dict(), "best": np.float64(1)}, tmp_path / "plain.pt")
+    save = functools.partial(torch.save, _use_new_zipfile_serialization=zipped)
+    save({"model": net.state_dict(), "args": argparse.Namespace(hook=Writes())}, tmp_path / "code.pt")
+    save({"model": net.state_dict(), "best": np.float64(1)}, tmp_path / "plain.pt")
     with torch.serialization.safe_globals([argparse.Namespace, np.dtype]):
         before = set(torch.serialization.get_safe_globals())
         with pytest.raises(SpoofError, match="could run code"):
@@ -131,3 +138,52 @@ def test_no_code_runs_and_torchs_allowed_names_are_as_they_were(tmp_path):
         assert_loads(tmp_path / "plain.pt", net)
         assert set(torch.serialization.get_safe_globals()) == before
     assert not (tmp_path / "ran").exists()
+
+
+def save_as_before_torch_1_6(value, path):
+    torch.save(value, path, _use_new_zipfile_serialization=False)
+
+
+def test_an_old_file_keeps_each_tensors_type_and_layout(tmp_path):
+    values = torch.randn(4, 6) * 50
+    types = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
+    saved = {str(dtype): values.to(dtype) for dtype in types}
+    saved |= {"view": values[1:, ::2].T, "scalar": values[2, 3], "empty": torch.ones(0), "learnt": nn.Parameter(values)}
+    save_as_before_torch_1_6(saved, tmp_path / "old.pt")
+    torch.testing.assert_close(read_checkpoint(tmp_path / "old.pt"), saved, rtol=0, atol=0)
+
+
+def test_parameters_as_torch_0_3_pickled_them(tmp_path, monkeypatch):
+    def reduce(parameter, _):
+        return copyreg.__newobj__, (nn.Parameter,), (parameter.data, None, None, True, False)
+
+    net = network()
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.Parameter, "__reduce_ex__", reduce)
+        save_as_before_torch_1_6(net.state_dict(keep_vars=True), tmp_path / "old.pt")
+    assert_loads(tmp_path / "old.pt", net)
+
+
+def test_an_old_file_that_is_cut_short_or_holds_a_whole_model_is_refused(tmp_path):
+    path = tmp_path / "old.pt"
+    save_as_before_torch_1_6({"weight": torch.ones(3)}, path)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(SpoofError, match=r"cannot read|damaged|pickled objects"):
+            read_checkpoint(path)
+    save_as_before_torch_1_6(network(), path)
+    with pytest.raises(SpoofError, match=r"pickled objects \(torch\.nn\..*Sequential\)"):
+        read_checkpoint(path)
+
+
+def test_torchvisions_own_weights_load_from_an_old_file_and_run_no_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    net = torchvision.models.squeezenet1_1().eval()
+    path = tmp_path / "hub" / "checkpoints" / torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.split("/")[-1]
+    path.parent.mkdir(parents=True)
+    save_as_before_torch_1_6(net.state_dict(), path)
+    torch.testing.assert_close(Classifier("squeezenet1_1").model.state_dict(), net.state_dict())
+    save_as_before_torch_1_6(net, path)
+    with pytest.raises(SpoofError, match="could run code"):
+        Classifier("squeezenet1_1")

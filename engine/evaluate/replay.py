@@ -4,7 +4,6 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 
@@ -12,8 +11,6 @@ from ..errors import cause_of
 from .protocol import Evaluator
 
 logger = logging.getLogger("engine")
-
-Output = TypeVar("Output")
 
 _WARM_UP = 3  # steps that compile kernels and let cuDNN plan, which a capture cannot do
 
@@ -24,7 +21,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replay(Generic[Output]):
+class Replay[Output]:
     """`step` must keep its state in tensors that it updates in place. Its Python code runs only the first few times."""
 
     def __init__(self, step: Callable[[], Output], evaluator: Evaluator) -> None:

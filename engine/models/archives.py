@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import SpoofError
 
-_TORCHSCRIPT = ("a TorchScript model", "torch.jit.load({path!r})")
+_TORCHSCRIPT = ("a TorchScript model", "torch.jit.load({path!r}), which torch 2.16 no longer has,")
 _EXPORTED = ("a torch.export program", "torch.export.load({path!r}).module()")
 # The record that marks each kind. torch.export has had two layouts.
 _KINDS = {"constants.pkl": _TORCHSCRIPT, "archive_format": _EXPORTED, "serialized_exported_program.json": _EXPORTED}

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import json
 import sys
+import unittest.mock
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from .factory import call_factory, is_classifier
 from .onnx import OnnxModel
 from .published import IMAGENET_MEAN, IMAGENET_STD, BlueFirst, Facts, facts_of_weights, torchvision_facts
 from .saved import MODEL_FILE, read_model
+from .unpickling import read_checkpoint
 from .weights import load_weights
 
 RANDOM = "random"  # "alexnet:random" needs no download, for timing
@@ -145,11 +147,22 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
     if variant not in choices:
         raise SpoofError(f"{architecture} has no weights {variant!r}: choose from {', '.join([*choices, RANDOM])}")
     chosen = choices[variant]
-    with _fetching(f"{architecture}:{chosen.name}"), contextlib.redirect_stdout(sys.stderr):
-        # Fetched here first, so that torchvision's own call finds a file that is known to hold only tensors.
-        chosen.get_state_dict(progress=sys.stderr.isatty(), check_hash=True, weights_only=True)
+    with _fetching(f"{architecture}:{chosen.name}"):
+        file = _downloaded(chosen.url)
+    # torchvision's own reader would unpickle anything.
+    with unittest.mock.patch.object(chosen, "get_state_dict", return_value=read_checkpoint(file)):
         model = models.get_model(architecture, weights=chosen)
     return Loaded(model, f"{architecture}:{chosen.name}", facts_of_weights(chosen))
+
+
+def _downloaded(url: str) -> Path:
+    """In torchvision's own cache. Its files' names end in the start of their hash."""
+    file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        digest = torch.hub.HASH_REGEX.search(file.name)
+        torch.hub.download_url_to_file(url, str(file), digest[1] if digest else None, progress=sys.stderr.isatty())
+    return file
 
 
 def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> Any:

@@ -1,4 +1,4 @@
-"""A checkpoint's contents, read by torch's restricted unpickler, so that no code from the file is run."""
+"""A checkpoint's contents, read by a restricted unpickler, so that no code from the file is run."""
 
 import collections
 import contextlib
@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from ..errors import SpoofError, cause_of
 from .archives import refuse_model_archive
+from .legacy_checkpoints import read_legacy_checkpoint
 
 # What training scripts keep beside the weights. None of these is imported or called: each name gets a stand-in.
 _VALUES = (
@@ -55,6 +56,13 @@ _STAND_INS: dict[str, Any] = {
     **dict.fromkeys(_DICTIONARIES, collections.OrderedDict),
     "collections.defaultdict": _plain_dict,
 }
+# torch's own unpickler knows these.
+_LEGACY_STAND_INS = {
+    **_STAND_INS,
+    **dict.fromkeys(("_codecs.encode", "torch.Size", "torch.device", "torch.nn.parameter.Parameter"), _Skipped),
+    **{f"builtins.{name}": _Skipped for name in ("bytearray", "bytes", "complex", "long", "set", "xrange")},
+    "collections.Counter": _plain_dict,
+}
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -64,6 +72,9 @@ def read_checkpoint(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(b"PK"):  # no zip archive
+                return read_legacy_checkpoint(file, _LEGACY_STAND_INS)
         with _standing_in():
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

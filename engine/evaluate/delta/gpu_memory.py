@@ -146,7 +146,7 @@ def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, 
     tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
     reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
     slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
-    starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples)])
+    starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples.tolist())])
 
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=device)
