@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := setup.py $(shell find bindings csrc -type f)
 
-OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.3.5
+OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.3.5 nvidia-curand==10.4.0.35
 
 .PHONY: run test test-slow lint bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
 
@@ -41,9 +41,11 @@ gpu-rehearsal: .venv/built
 gpu-rehearsal-oldest: .venv/oldest/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python tests/rehearse_gpu_check.py
 
-# The oldest versions that are supported, laid over .venv. Triton 3.6's interpreter fails on later NumPy.
+# The oldest versions that are supported, laid over .venv and on its CUDA libraries.
+# Triton 3.6's interpreter fails on later NumPy.
 .venv/oldest/installed: | .venv/built
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D) $(OLDEST)
+	cp -rsf $(CURDIR)/.venv/lib/python*/site-packages/nvidia $(@D)
 	touch $@
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES)
