@@ -49,6 +49,7 @@ def uses_triton(device: torch.device) -> bool:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> Any:
     """Launch on the current stream of `first`'s device, which need not be the current device."""
+    constants.setdefault("enable_fp_fusion", True)  # Triton is changing its default, and warns unless told
     with torch.cuda.device_of(first):
         return kernel.run(first, *arguments, grid=grid, warmup=_only_compiling.get(), **constants)
 

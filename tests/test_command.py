@@ -126,3 +126,8 @@ def test_bench_writes_its_figures(capsys, tmp_path):
     loop, delta = json.loads((tmp_path / "b.json").read_text())["rows"]
     assert all(figure > 0 for figure in (loop["early"]["rate"], delta["late"]["rate"], delta["peak_bytes"]))
     assert f"{delta['late']['rate']:,.1f}" in capsys.readouterr().out
+
+
+def test_a_run_with_a_progress_bar_starts_no_other_process():
+    script = "import engine, psutil; engine.spoof('lenet', 5, progress=True); print(psutil.Process().children())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
+from tqdm.std import TqdmDefaultWriteLock  # type: ignore[attr-defined]
 
 Metrics = dict[str, float]
 Callback = Callable[[Metrics], object]
@@ -21,10 +22,16 @@ class Status(NamedTuple):
     confidence: Tensor  # of each target; NaN until it has begun
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """tqdm's usual lock spans processes: it starts a helper process, which warns of a leak when a signal ends us."""
+
+    _lock = TqdmDefaultWriteLock.th_lock
+
+
 def progress_bar(progress: bool | None, total: int, initial: int = 0, unit: str = "queries") -> Any:
     """By default, shown only on a terminal or in a notebook."""
     terminal = bool(sys.stderr and sys.stderr.isatty())
-    return tqdm(
+    return _Bar(
         total=total,
         initial=initial,
         unit=f" {unit}",
