@@ -6,6 +6,7 @@ import copyreg
 import datetime
 import functools
 import pathlib
+import weakref
 
 import numpy as np
 import pytest
@@ -151,6 +152,12 @@ def test_an_old_file_keeps_each_tensors_type_and_layout(tmp_path):
     saved |= {"view": values[1:, ::2].T, "scalar": values[2, 3], "empty": torch.ones(0), "learnt": nn.Parameter(values)}
     save_as_before_torch_1_6(saved, tmp_path / "old.pt")
     torch.testing.assert_close(read_checkpoint(tmp_path / "old.pt"), saved, rtol=0, atol=0)
+
+
+def test_an_old_files_tensors_are_freed_without_the_collector(tmp_path):
+    save_as_before_torch_1_6({"weight": torch.ones(3)}, tmp_path / "old.pt")
+    weight = weakref.ref(read_checkpoint(tmp_path / "old.pt")["weight"])
+    assert weight() is None
 
 
 def test_parameters_as_torch_0_3_pickled_them(tmp_path, monkeypatch):

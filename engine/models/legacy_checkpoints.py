@@ -45,7 +45,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if full_name in _TENSORS:
-            return self._tensor
+            storages = self._storages  # the memo keeps what is returned, and a cycle would keep the weights
+            return lambda *fields: _view(storages, *fields[:4]) if storages else None
         if full_name == "torch._utils._rebuild_parameter":
             return lambda tensor, *_: tensor
         if full_name == "torch.nn.parameter.Parameter" and self._storages:  # before 0.4, made empty and then filled
@@ -61,9 +62,10 @@ class _Unpickler(pickle.Unpickler):
         self.types[key] = dtype
         return key, view[1] if view else 0
 
-    def _tensor(self, storage: tuple[str, int], offset: int, shape: Any, strides: Any, *_: object) -> Tensor | None:
-        key, start = storage
-        return self._storages[key].as_strided(shape, strides, start + offset) if self._storages else None
+
+def _view(storages: Mapping[str, Tensor], storage: tuple[str, int], offset: int, shape: Any, strides: Any) -> Tensor:
+    key, start = storage
+    return storages[key].as_strided(shape, strides, start + offset)
 
 
 def read_legacy_checkpoint(file: BinaryIO, stand_ins: Mapping[str, Any]) -> Any:

@@ -149,8 +149,8 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
     chosen = choices[variant]
     with _fetching(f"{architecture}:{chosen.name}"):
         file = _downloaded(chosen.url)
-    # torchvision's own reader would unpickle anything.
-    with unittest.mock.patch.object(chosen, "get_state_dict", return_value=read_checkpoint(file)):
+    # torchvision's own reader would unpickle anything. A mock's `return_value` would keep the tensors alive.
+    with unittest.mock.patch.object(chosen, "get_state_dict", side_effect=lambda **_: read_checkpoint(file)):
         model = models.get_model(architecture, weights=chosen)
     return Loaded(model, f"{architecture}:{chosen.name}", facts_of_weights(chosen))
 
