@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 import engine
-from engine.attacks.descent import to_levels
-from engine.attacks.record import environment
+from engine.attacks.gradient.descent import to_levels
 from engine.evaluate.probe import clock
 from engine.models.modes import resolve_device
-from engine.results.pixels import unpack
+from engine.photos import open_photos
+from engine.pixels import unpack
 from engine.results.table import Table
-from engine.studies.photos import open_photos
+from engine.run.record import environment
 
 from .figures import record
 

@@ -10,11 +10,11 @@ import torch
 
 import engine
 from engine import Genomes
-from engine.attacks.cppn import CppnEncoding
+from engine.attacks.map_elites.cppn import CppnEncoding
 from engine.evaluate.job import Job
-from engine.kernels.cppn import render_, render_reference, translate
-from engine.kernels.genomes import mutate_genomes_
-from engine.kernels.studio import open_studio
+from engine.kernels.cpu import thread_pool
+from engine.kernels.elites.cppn import render_, render_reference, translate
+from engine.kernels.elites.genomes import mutate_genomes_
 from engine.models.modes import arithmetic, isolated, resolve_device
 from engine.studies.bench import time_passes
 from engine.studies.peers import passes_of
@@ -26,11 +26,11 @@ LIVE_NODES = 50
 
 def grown_genomes(count: int, outputs: int, generations: int, seed: int, select: bool = False) -> Genomes:
     """Lineages of mutants. With `select`, a child stays only if no fewer of its nodes reach an output."""
-    studio, rows = open_studio(), torch.arange(count)
+    pool, rows = thread_pool(), torch.arange(count)
     genomes, brood = Genomes.blank(count, outputs), Genomes.blank(count, outputs)
     for generation in range(generations):
-        mutate_genomes_(studio, genomes, rows, brood, seed, generation)
-        before, after = (translate(studio, population)[1] for population in (genomes, brood))
+        mutate_genomes_(pool, genomes, rows, brood, seed, generation)
+        before, after = (translate(pool, population)[1] for population in (genomes, brood))
         kept = (after >= before) & (before < LIVE_NODES) | (not select)
         genomes[kept] = brood[kept]
     return genomes
@@ -38,15 +38,15 @@ def grown_genomes(count: int, outputs: int, generations: int, seed: int, select:
 
 def large_genomes(count: int) -> Genomes:
     genomes = grown_genomes(count, 3, generations=400, seed=0, select=True)
-    assert translate(open_studio(), genomes)[1].min() >= LIVE_NODES
+    assert translate(thread_pool(), genomes)[1].min() >= LIVE_NODES
     return genomes
 
 
 def time_renderers(device: torch.device, seconds: float, count: int, side: int) -> str:
-    genomes, studio = large_genomes(count if device.type == "cuda" else min(count, 32)), open_studio()
+    genomes, pool = large_genomes(count if device.type == "cuda" else min(count, 32)), thread_pool()
     images = torch.empty(len(genomes), 3, side, side, device=device)
     palette = torch.arange(256, device=device).repeat(3, 1) / 255
-    ours = time_passes(lambda: render_(studio, genomes, images, palette), len(genomes), seconds, device)["rate"]
+    ours = time_passes(lambda: render_(pool, genomes, images, palette), len(genomes), seconds, device)["rate"]
     few = range(min(count, 8))
     plain = time_passes(
         lambda: [render_reference(genomes, row, side, side, device) for row in few], len(few), seconds, device

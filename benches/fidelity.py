@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from engine import Classifier, spoof
-from engine.attacks.ledger import Ledger, make_goal
-from engine.attacks.spoof import climb
-from engine.attacks.start import start_images
+from engine.attacks.spoof.algorithm import climb
+from engine.attacks.spoof.start import start_images
+from engine.attacks.spoof.state import SpoofState, make_goal
 from engine.evaluate.choose import choose
 from engine.evaluate.job import Job
 from engine.evaluate.probe import lost_gain, nothing_kept
-from engine.kernels.draw import draw
-from engine.kernels.odds import target_odds
-from engine.kernels.pixel import make_streams
-from engine.kernels.swap import swap_
+from engine.kernels.climb.draw import draw, make_streams
+from engine.kernels.climb.odds import target_odds
+from engine.kernels.climb.swap import swap_
 from engine.models.modes import arithmetic, isolated, resolve_device
 
 TARGETS = (84, 327, 489, 640)
@@ -67,7 +66,7 @@ def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str,
     job = Job(classifier, device, 1, steps)
     evaluator = choose(job, *route).evaluator
     streams = make_streams(classifier.input_shape, torch.tensor(TARGETS[:1]), seed=0, levels=256)
-    ledger = Ledger(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
+    ledger = SpoofState(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
     while wave := ledger.next_wave(steps, 1):
         for _ in climb(wave, evaluator):
             pass

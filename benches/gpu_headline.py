@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 import engine
-from engine.attacks.monitor import Metrics
 from engine.evaluate.probe import lost_gain
-from engine.kernels.draw import draw_reference
-from engine.kernels.odds import odds_reference
-from engine.kernels.pixel import make_streams
+from engine.kernels.climb.draw import draw_reference, make_streams
+from engine.kernels.climb.odds import odds_reference
 from engine.models.modes import resolve_device
+from engine.run.monitor import Metrics
 
 from .figures import record
 

@@ -53,11 +53,11 @@ const int64_t* rows_below(Array rows, int64_t count, int64_t limit) {
 }
 
 // The threads and instruction set that make a run's images.
-struct Studio {
+struct ThreadPool {
     const Kernels& kernels;
     Team team;
 
-    Studio(const std::string& instruction_set, int threads) : kernels(kernels_named(instruction_set)), team(threads) {}
+    ThreadPool(const std::string& instruction_set, int threads) : kernels(kernels_named(instruction_set)), team(threads) {}
 
     template <class Work>
     void in_parts(int64_t images, int64_t size, int64_t part, Work work) {
@@ -82,9 +82,9 @@ void bind_elites(py::module_& module) {
                       buffer<int16_t>(archive, cells * genes), genes);
     });
 
-    py::class_<Studio>(module, "Studio")
+    py::class_<ThreadPool>(module, "ThreadPool")
         .def(py::init<const std::string&, int>())
-        .def("breed", [](Studio& studio, Array archive, Array parents, Array brood, std::optional<py::array> images,
+        .def("breed", [](ThreadPool& pool, Array archive, Array parents, Array brood, std::optional<py::array> images,
                          Array palette, uint64_t seed, uint32_t first_child, uint32_t generation, uint32_t threshold) {
             const int64_t count = brood.shape(0), values = brood.shape(1), cells = archive.shape(0);
             const int16_t* elites = buffer<int16_t>(archive, cells * values);
@@ -94,36 +94,36 @@ void bind_elites(py::module_& module) {
             if (images && (images->shape(0) != count || canvas.pixels() * canvas.channels != values))
                 throw py::value_error("the images do not fit the genes");
             const Canvas* painted = images ? &canvas : nullptr;
-            studio.in_parts(count, (values + 3) / 4, 8192, [&](int64_t row, int64_t first, int64_t end) {
+            pool.in_parts(count, (values + 3) / 4, 8192, [&](int64_t row, int64_t first, int64_t end) {
                 const Breeding job{generation ? elites + rows[row] * values : nullptr, genes + row * values, seed,
                                    uint32_t(first_child + row), generation, threshold, values};
-                studio.kernels.breed(job, painted, row, first, end);
+                pool.kernels.breed(job, painted, row, first, end);
             });
         })
-        .def("mutate", [](Studio& studio, std::array<py::array, 6> archive, Array parents, std::array<py::array, 6> brood,
+        .def("mutate", [](ThreadPool& pool, std::array<py::array, 6> archive, Array parents, std::array<py::array, 6> brood,
                           int outputs, uint64_t seed, uint32_t generation) {
             const Population elites(archive, outputs), children(brood, outputs);
             const int64_t* rows = rows_below(parents, children.count, elites.count);
-            studio.in_parts(1, children.count, 16, [&](int64_t, int64_t first, int64_t end) {
+            pool.in_parts(1, children.count, 16, [&](int64_t, int64_t first, int64_t end) {
                 for (int64_t row = first; row < end; ++row) {
                     const Lineage lineage{seed, uint32_t(row), generation};
                     generation ? mutate(elites[rows[row]], children[row], lineage) : found(children[row], lineage);
                 }
             });
         })
-        .def("translate", [](Studio& studio, std::array<py::array, 6> arrays, int outputs, Array programs, Array live) {
+        .def("translate", [](ThreadPool& pool, std::array<py::array, 6> arrays, int outputs, Array programs, Array live) {
             const Population genomes(arrays, outputs);
             int32_t* words = buffer<int32_t>(programs, genomes.count * PROGRAM_LENGTH);
             int32_t* counts = buffer<int32_t>(live, genomes.count);
-            studio.in_parts(1, genomes.count, 16, [&](int64_t, int64_t first, int64_t end) {
+            pool.in_parts(1, genomes.count, 16, [&](int64_t, int64_t first, int64_t end) {
                 for (int64_t row = first; row < end; ++row) counts[row] = translate(genomes[row], words + row * PROGRAM_LENGTH);
             });
         })
-        .def("render", [](Studio& studio, Array programs, Array images, Array palette) {
+        .def("render", [](ThreadPool& pool, Array programs, Array images, Array palette) {
             const Canvas canvas = canvas_of(images, palette);
             const int32_t* words = buffer<int32_t>(programs, images.shape(0) * PROGRAM_LENGTH);
-            studio.in_parts(images.shape(0), canvas.pixels(), 8192, [&](int64_t row, int64_t first, int64_t end) {
-                studio.kernels.render(words + row * PROGRAM_LENGTH, canvas, row, first, end);
+            pool.in_parts(images.shape(0), canvas.pixels(), 8192, [&](int64_t row, int64_t first, int64_t end) {
+                pool.kernels.render(words + row * PROGRAM_LENGTH, canvas, row, first, end);
             });
         });
 }

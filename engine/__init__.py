@@ -6,44 +6,44 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import hierarchy as hierarchy
     from . import plot as plot
-    from .attacks.ask_tell import SpoofSearch as SpoofSearch
-    from .attacks.cppn import cppn_fool as cppn_fool
-    from .attacks.cppn import render_cppn as render_cppn
-    from .attacks.cw import cw as cw
-    from .attacks.direct import direct_fool as direct_fool
-    from .attacks.pgd import pgd as pgd
-    from .attacks.spoof import spoof as spoof
+    from .attacks.gradient.cw import cw as cw
+    from .attacks.gradient.pgd import pgd as pgd
+    from .attacks.map_elites.cppn import cppn_fool as cppn_fool
+    from .attacks.map_elites.cppn import render_cppn as render_cppn
+    from .attacks.map_elites.direct import direct_fool as direct_fool
+    from .attacks.spoof.algorithm import spoof as spoof
+    from .attacks.spoof.ask_tell import SpoofSearch as SpoofSearch
     from .errors import SpoofError as SpoofError
-    from .kernels.genomes import Genomes as Genomes
+    from .kernels.elites.genomes import Genomes as Genomes
     from .models.classifier import Classifier as Classifier
+    from .reporting.page import report as report
     from .results.adversarial import Adversarial as Adversarial
-    from .results.checkpoint import Checkpoint as Checkpoint
     from .results.result import Result as Result
     from .results.transfer import Transfer as Transfer
-    from .studies.report import report as report
-    from .studies.retrain import retrain as retrain
-    from .studies.transfer import transfer as transfer
+    from .run.checkpoint import Checkpoint as Checkpoint
+    from .studies.retrain.defence import retrain as retrain
+    from .studies.transfer.study import transfer as transfer
 
 __version__ = "0.2.0"
 
 _HOMES = {
     "Adversarial": ".results.adversarial",
-    "Checkpoint": ".results.checkpoint",
+    "Checkpoint": ".run.checkpoint",
     "Classifier": ".models.classifier",
-    "Genomes": ".kernels.genomes",
+    "Genomes": ".kernels.elites.genomes",
     "Result": ".results.result",
     "SpoofError": ".errors",
-    "SpoofSearch": ".attacks.ask_tell",
+    "SpoofSearch": ".attacks.spoof.ask_tell",
     "Transfer": ".results.transfer",
-    "cppn_fool": ".attacks.cppn",
-    "cw": ".attacks.cw",
-    "direct_fool": ".attacks.direct",
-    "pgd": ".attacks.pgd",
-    "render_cppn": ".attacks.cppn",
-    "report": ".studies.report",
-    "retrain": ".studies.retrain",
-    "spoof": ".attacks.spoof",
-    "transfer": ".studies.transfer",
+    "cppn_fool": ".attacks.map_elites.cppn",
+    "cw": ".attacks.gradient.cw",
+    "direct_fool": ".attacks.map_elites.direct",
+    "pgd": ".attacks.gradient.pgd",
+    "render_cppn": ".attacks.map_elites.cppn",
+    "report": ".reporting.page",
+    "retrain": ".studies.retrain.defence",
+    "spoof": ".attacks.spoof.algorithm",
+    "transfer": ".studies.transfer.study",
 }
 _MODULES = ("hierarchy", "plot")
 __all__ = [*_HOMES, *_MODULES]

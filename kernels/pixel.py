@@ -9,20 +9,20 @@
 They work in place, on the caller's stream, and never wait for the device.
 """
 
-import math
-import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..arrays import takes_arrays
 from ..errors import SpoofError
-from .dispatch import takes_arrays
-from .draw import MAX_LEVELS, MAX_SEED, MAX_STEPS, Streams, count_repeats, draw
-from .odds import target_odds
-from .select import keep_or_undo_
-from .swap import swap_
+from ..integers import MAX_STEPS, whole_number
+from ..pixels import cast_values
+from .climb.draw import draw, make_streams
+from .climb.odds import target_odds
+from .climb.select import keep_or_undo_
+from .climb.swap import swap_
 
 __all__ = ["log_odds", "mutate_", "propose", "select_"]
 
@@ -78,30 +78,6 @@ def select_(images: Array, index: Array, old: Array, score: Array, best: Array) 
     if not (best.is_floating_point() and best.is_contiguous()):
         raise SpoofError("best is updated in place, so it must be a contiguous floating-point array")
     return keep_or_undo_(images, _integers("index", index), old.contiguous(), score.contiguous(), best)
-
-
-def make_streams(input_shape: Sequence[int], targets: Tensor, seed: int, levels: int | None) -> Streams:
-    if len(input_shape) != 3 or min(input_shape) < 1:
-        raise SpoofError(f"input_shape must be (channels, height, width), not {tuple(input_shape)}")
-    seed = whole_number("seed", seed, 0, MAX_SEED)
-    levels = None if levels is None else whole_number("levels", levels, 2, MAX_LEVELS)
-    return Streams(seed, math.prod(input_shape), levels, targets, count_repeats(targets))
-
-
-def cast_values(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype is torch.uint8 and values.is_floating_point():
-        values = (values * 255).round()
-    return values.to(dtype)
-
-
-def whole_number(name: str, number: object, lowest: int, highest: int = MAX_STEPS) -> int:
-    if isinstance(number, bool) or not isinstance(number, SupportsIndex):
-        raise SpoofError(f"{name} must be a whole number, not {number!r}")
-    whole = operator.index(number)
-    if not lowest <= whole <= highest:
-        bound = f"at least {lowest}" if whole < lowest else f"at most {highest:,}"
-        raise SpoofError(f"{name} must be {bound}, not {whole}")
-    return whole
 
 
 def _integers(name: str, vector: Tensor) -> Tensor:

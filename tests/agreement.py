@@ -1,8 +1,11 @@
 """Whether two runs made the same decisions."""
 
+import dataclasses
+
 import torch
 
-from engine.kernels.odds import odds_reference
+from engine import Result
+from engine.kernels.climb.odds import odds_reference
 
 
 def accepted_steps(result):
@@ -23,3 +26,12 @@ def assert_same_climbs(result, reference, classifier, tie=None):
         gain = odds_reference(logits, result.targets[[row]])[0].diff().abs().item()
         rounding = (classifier(images) - logits).abs().max().item()
         assert gain <= (tie or 4 * rounding), f"row {row} parts at step {step}, where the true gain is {gain:.2g}"
+
+
+def assert_equal_results(first, second):
+    for field in dataclasses.fields(Result):
+        ours, theirs = getattr(first, field.name), getattr(second, field.name)
+        if field.name in ("labels", "config"):
+            assert ours == theirs
+        else:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

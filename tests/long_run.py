@@ -8,7 +8,7 @@ from networks import small_classifier
 
 import engine
 from engine import store
-from engine.attacks import ledger
+from engine.attacks.spoof import state as ledger
 
 SLICE = 32
 ATTACKS = {

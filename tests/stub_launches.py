@@ -19,21 +19,21 @@ from torchvision.models.vision_transformer import VisionTransformer
 
 import engine
 from benches.gpu_layers import bytes_of_a_query
-from engine.attacks.ledger import make_goal
-from engine.attacks.spoof import make_step
-from engine.attacks.wave import Wave
+from engine.attacks.spoof.algorithm import make_step
+from engine.attacks.spoof.state import make_goal
+from engine.attacks.spoof.wave import Wave
 from engine.evaluate.delta.evaluator import DeltaEvaluator
 from engine.evaluate.delta.gpu_memory import bytes_needed
 from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.gpu_waves import fit_wave
 from engine.evaluate.job import Job
 from engine.evaluate.probe import nothing_kept
-from engine.evaluate.tokens.gpu import HalfTokenEvaluator
+from engine.evaluate.vit.gpu import HalfTokenEvaluator
 from engine.kernels import pixel
-from engine.kernels.advance import Climbs, Scored, advance_
-from engine.kernels.breed import Litter, breed_
-from engine.kernels.delta_convolve import tilings_on
-from engine.kernels.elites import select_elites_
+from engine.kernels.climb.advance import Climbs, Scored, advance_
+from engine.kernels.delta.convolve import tilings_on
+from engine.kernels.elites.breed import Litter, breed_
+from engine.kernels.elites.replace import select_elites_
 
 GPU = torch.device("cuda", 0)
 

@@ -1,4 +1,4 @@
-// The activations of kernels/activation.py, and their differences.
+// The activations of kernels/delta/activation.py, and their differences.
 
 inline Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }
 

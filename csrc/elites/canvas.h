@@ -33,7 +33,7 @@ private:
     }
 };
 
-// One child of the direct encoding. See kernels/breed.py.
+// One child of the direct encoding. See kernels/elites/breed.py.
 struct Breeding {
     const int16_t* parent;  // null in the first generation, whose genes are uniform
     int16_t* genes;

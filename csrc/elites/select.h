@@ -1,4 +1,4 @@
-// MAP-Elites' selection. See kernels/elites.py.
+// MAP-Elites' selection. See kernels/elites/replace.py.
 #pragma once
 
 #include <cstdint>

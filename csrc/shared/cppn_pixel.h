@@ -1,5 +1,5 @@
 // One CPPN at a few places, for the CPU (Vec is a SIMD vector) and for CUDA (Vec is one float).
-// Beyond what exact_math.h needs, the including code provides min, abs and root. See kernels/cppn.py.
+// Beyond what exact_math.h needs, the including code provides min, abs and root. See kernels/elites/cppn.py.
 
 constexpr int CPPN_SLOTS = 256;
 

@@ -1,5 +1,5 @@
 // Renders a population of CPPNs in one launch: blockIdx.y is the genome. All threads of a block follow the
-// same program, so nothing diverges. kernels/cppn.py puts the two headers in place of their includes.
+// same program, so nothing diverges. kernels/elites/cppn.py puts the two headers in place of their includes.
 #define SHARED __device__ __forceinline__
 
 struct Vec {  // a type of its own, so that the shared code's names do not meet CUDA's

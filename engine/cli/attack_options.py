@@ -55,7 +55,7 @@ def attack_options(given: argparse.Namespace, attack: str | None, channels: int)
 def _read_start(init: str, channels: int) -> Any:
     from PIL import Image, ImageOps
 
-    from ..attacks.start import INITS
+    from ..attacks.spoof.start import INITS
     from ..results.pictures import from_picture
 
     if init in INITS:

@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(given: argparse.Namespace) -> None:
-    from ..studies.report import report
+    from ..reporting.page import report
 
     print(f"Wrote {report(given.runs, given.out, title=given.title, overwrite=given.overwrite)}")

@@ -49,9 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(given: argparse.Namespace) -> None:
     import torch.distributed
 
-    from ..attacks.workers import launched
     from ..models.classifier import Classifier
-    from ..studies.photos.mnist import download_mnist
+    from ..photos.mnist import download_mnist
+    from ..run.workers import launched
     from ..studies.reproduce.grid import Narrowing
     from ..studies.reproduce.paper import EXPERIMENTS
     from ..studies.reproduce.run import Reproduction

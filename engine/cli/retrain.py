@@ -39,8 +39,8 @@ def execute(given: argparse.Namespace) -> None:
     from ..models.classifier import Classifier
     from ..models.saved import check_model_folder
     from ..results.files import FOR_RETRAINING
-    from ..studies.retrain import retrain
-    from ..studies.retrainer import check_retrainable
+    from ..studies.retrain.defence import retrain
+    from ..studies.retrain.retrainer import check_retrainable
 
     folder = check_model_folder(given.out or default_folder(given.name or given.model, "retrained"), given.overwrite)
     attack = None if given.fooling else given.attack or "spoof"

@@ -31,10 +31,10 @@ def execute(given: argparse.Namespace) -> None:
 
     import torch.distributed
 
-    from ..attacks.workers import launched
     from ..models.classifier import Classifier
-    from ..results.checkpoint import Checkpoint
     from ..results.files import check_folder, holds_result
+    from ..run.checkpoint import Checkpoint
+    from ..run.workers import launched
     from ..studies.kept_runs import run_whole
 
     out = given.out or default_folder(given.name or given.model, f"{given.attack}-seed{given.seed}")

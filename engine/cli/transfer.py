@@ -57,12 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(given: argparse.Namespace) -> None:
     import torch.distributed
 
-    from ..attacks.workers import launched
     from ..models.classifier import Classifier
-    from ..results.checkpoint import Checkpoint
     from ..results.files import TRANSFER_FILE, check_folder
-    from ..studies.panel import PAPER_MODELS
-    from ..studies.transfer import are_runs, transfer
+    from ..run.checkpoint import Checkpoint
+    from ..run.workers import launched
+    from ..studies.transfer.model_set import PAPER_MODELS
+    from ..studies.transfer.study import are_runs, transfer
 
     images = given.images[0] if len(given.images) == 1 else given.images
     out = given.out or default_folder(given.images[0].resolve().name, f"transfer-seed{given.seed}")

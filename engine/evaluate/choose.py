@@ -1,6 +1,5 @@
 """Build the back end that was asked for, or find the fastest right one for `auto`."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from ..errors import SpoofError, cause_of
 from ..kernels.dispatch import uses_triton
+from ..logs import logger
 from ..models.confidence import SOFTMAX
 from ..models.modes import arithmetic
 from ..models.onnx import OnnxModel
@@ -21,11 +21,9 @@ from .probe import check, measure_rate
 from .protocol import Evaluator
 from .rescoring import RescoringEvaluator
 from .screens import start_screen
-from .tokens.exact import DeltaTokenEvaluator, DenseTokenEvaluator
-from .tokens.gpu import HalfTokenEvaluator, fits_half_kernels
-from .tokens.products import has_fast_bf16
-
-logger = logging.getLogger("engine")
+from .vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
+from .vit.gpu import HalfTokenEvaluator, fits_half_kernels
+from .vit.products import has_fast_bf16
 
 BACKENDS = ("auto", "reference", "eager", "compile", "onnx", "delta")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "fp8", "fp16+fp32", "tf32+fp32")

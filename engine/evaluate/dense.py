@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..kernels.advance import Kept
-from ..kernels.pixel import cast_values
-from ..kernels.swap import swap_
+from ..kernels.climb.advance import Kept
+from ..kernels.climb.swap import swap_
+from ..pixels import cast_values
 from .job import Job
 from .protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
 from .runtimes import DTYPES, RUNTIMES

@@ -1,6 +1,5 @@
 """A model's logits with their gradient by the image, and never by the weights."""
 
-import logging
 import math
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import SpoofError, cause_of
+from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.graph import Graph, GraphModel, trace
 from ..models.modes import arithmetic
@@ -17,9 +17,7 @@ from .choose import Route
 from .folding import folded, prepared
 from .job import Job
 from .runtimes import DTYPES, compiled
-from .tokens.products import has_fast_bf16
-
-logger = logging.getLogger("engine")
+from .vit.products import has_fast_bf16
 
 BACKENDS = ("auto", "reference", "eager", "compile")
 PRECISIONS = ("auto", "fp32", "tf32", "bf16")

@@ -1,7 +1,6 @@
 """What a back end needs to know about the run that it will serve."""
 
 import functools
-import logging
 import math
 from dataclasses import dataclass
 
@@ -10,15 +9,14 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import SpoofError
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
+from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.modes import arithmetic, own_hooks, tensors_of
 from ..models.network import Network, export
 from ..models.onnx import OnnxModel
 from .protocol import MAX_DEPTH
-from .tokens.plan import TokenPlan, make_token_plan
-
-logger = logging.getLogger("engine")
+from .vit.plan import TokenPlan, make_token_plan
 
 
 @dataclass

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
-from ..kernels.advance import Kept
-from ..kernels.draw import draw
-from ..kernels.odds import target_odds
-from ..kernels.pixel import make_streams
-from ..kernels.swap import swap_
+from ..kernels.climb.advance import Kept
+from ..kernels.climb.draw import draw, make_streams
+from ..kernels.climb.odds import target_odds
+from ..kernels.climb.swap import swap_
 from .job import Job
 from .protocol import USUAL_ACCEPTANCE, Evaluator, steps_gained
 from .replay import Replay

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..kernels.advance import Kept
-from ..kernels.dispatch import ceil_div
+from ..integers import ceil_div
+from ..kernels.climb.advance import Kept
 
 MAX_DEPTH = 64
 USUAL_ACCEPTANCE = 0.1  # for a depth that has to be fixed before the climb

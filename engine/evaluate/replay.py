@@ -1,16 +1,14 @@
 """Run one step many times: on a GPU, as a CUDA graph."""
 
 import functools
-import logging
 import warnings
 from collections.abc import Callable
 
 import torch
 
 from ..errors import cause_of
+from ..logs import logger
 from .protocol import Evaluator
-
-logger = logging.getLogger("engine")
 
 _WARM_UP = 3  # steps that compile kernels and let cuDNN plan, which a capture cannot do
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..kernels.advance import Kept
-from ..kernels.odds import target_odds
-from ..kernels.swap import swap_
+from ..kernels.climb.advance import Kept
+from ..kernels.climb.odds import target_odds
+from ..kernels.climb.swap import swap_
 from ..models.modes import arithmetic
 from .job import Job
 from .protocol import Evaluator

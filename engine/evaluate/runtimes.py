@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError, require
-from ..models.modes import hushed
+from ..logs import suppressed_logs
 from ..models.network import Network, export
 from ..models.onnx import OnnxModel
 from ..models.outputs import Reading
@@ -100,7 +100,7 @@ def compiled(function: Callable[..., Tensor], freezing: bool) -> Callable[..., T
             if tensors[0].shape not in shapes:
                 shapes.add(tensors[0].shape)
                 scope.enter_context(config.patch(freezing=freezing))
-                scope.enter_context(hushed())
+                scope.enter_context(suppressed_logs())
             output: Tensor = call(function, *tensors)
         return output
 
@@ -137,7 +137,7 @@ def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
         require(package, "onnx-gpu" if job.device.type == "cuda" else "onnx")
     exact = dtype is torch.float32
     program = job.program if exact else export(_network_for(job, dtype), job.blank(2).to(dtype))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, hushed():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, suppressed_logs():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)
         return OnnxModel(path, job.device, tf32, job.whole_images).arrange(job.classifier.input_shape, False)

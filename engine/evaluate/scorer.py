@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..kernels.dispatch import ceil_div
-from ..kernels.pixel import cast_values
+from ..integers import ceil_div
 from ..models.classifier import Classifier
+from ..pixels import cast_values
 from .choose import choose
 from .job import Job
 

@@ -6,7 +6,7 @@ from ..errors import SpoofError, cause_of
 from .job import Job
 from .probe import probe_images, require_close
 from .protocol import Screen
-from .tokens.screen import TokenScreen
+from .screen.tokens import TokenScreen
 
 
 def start_screen(job: Job, precision: str) -> Screen:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
 from .confidence import SOFTMAX
 from .graph import Graph, GraphModel, trace
 from .identity import Signature, fingerprint_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import SpoofError, cause_of
-from .modes import hushed
+from ..logs import suppressed_logs
 from .network import Network, export
 
 _ARITHMETIC = ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos")  # on sizes
@@ -40,7 +40,7 @@ def trace(network: Network, example: Tensor) -> Graph:
     try:
         program = export(network, example)
         if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in program.graph.nodes):
-            with hushed():  # such as a no_grad block
+            with suppressed_logs():  # such as a no_grad block
                 program = program.run_decompositions({})
         return _read(program, network)
     except Exception as error:

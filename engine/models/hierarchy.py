@@ -8,7 +8,7 @@ import functools
 from typing import NamedTuple
 
 from ..errors import SpoofError
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
 from .labels import IMAGENET_CLASSES, imagenet_synsets, plain_name, short_name
 
 HYPERNYMS = IMAGENET_CLASSES.with_name("hypernyms.tsv")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
 from .label_files import read_label_file
 from .label_tables import ordered_names, rows_of_value
 

@@ -3,10 +3,7 @@
 import contextlib
 import copy
 import functools
-import io
 import itertools
-import logging
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -154,15 +151,3 @@ def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
             set_cudnn(tf32)
         with torch.autocast(device.type, enabled=False):
             yield
-
-
-@contextlib.contextmanager
-def hushed() -> Iterator[None]:
-    """torch's exporters and compiler warn and log freely, about things that our user cannot change."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError
+from ..logs import suppressed_logs
 from .ending import Trail, watching
-from .modes import converted, hushed, is_scripted
+from .modes import converted, is_scripted
 from .outputs import Reading
 from .state import detached
 
@@ -76,5 +77,5 @@ class Network(nn.Module):
 
 def export(network: Network, example: Tensor) -> torch.export.ExportedProgram:
     """The network's graph, for any batch size. The example has two images: export specialises on one."""
-    with hushed():
+    with suppressed_logs():
         return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError, cause_of, require
-from ..kernels.pixel import cast_values
+from ..pixels import cast_values
 from .modes import CPU
 from .onnx_graph import OnnxGraph
 from .onnx_input import Layout, find_layout, is_blue_first

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..errors import SpoofError
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
 from .published import ASK_FOR_PREPROCESSING, IMAGENET_MEAN, IMAGENET_STD, Facts
 
 MAX_IMAGE_VALUES = 2**26

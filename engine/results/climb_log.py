@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.draw import Streams, draw
+from ..kernels.climb.draw import Streams, draw
 
 
 class ClimbLog(NamedTuple):

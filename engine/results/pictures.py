@@ -12,8 +12,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..kernels.pixel import cast_values
 from ..models.labels import short_name
+from ..pixels import cast_values
 from .summary import tiles_of
 
 if TYPE_CHECKING:

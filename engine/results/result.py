@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import SpoofError
-from ..kernels.genomes import Genomes
-from ..kernels.pixel import make_streams, whole_number
+from ..integers import whole_number
+from ..kernels.climb.draw import make_streams
+from ..kernels.elites.genomes import Genomes
 from ..models.classifier import summarise_model
 from ..models.confidence import SOFTMAX, confidence_in, is_zero
+from ..pixels import pack, unpack
 from . import files
 from .climb_log import ClimbLog
-from .pixels import pack, unpack
 from .summary import attack_name, headline, summary_lines, tiles_of
 
 _ROW_FIELDS = ("targets", "logits", "first_success", "pcr", "accepted", "queries")

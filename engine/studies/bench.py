@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
 import multiprocessing
 import resource
 import statistics
@@ -17,19 +16,18 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from ..attacks.monitor import Metrics
-from ..attacks.record import environment
-from ..attacks.spoof import spoof
+from ..attacks.spoof.algorithm import spoof
 from ..errors import SpoofError, cause_of
 from ..evaluate.choose import BACKENDS
 from ..evaluate.job import Job
 from ..evaluate.probe import clock
-from ..kernels.pixel import whole_number
+from ..integers import whole_number
+from ..logs import logger
 from ..models.classifier import Classifier, summarise_model
 from ..models.modes import arithmetic, isolated, resolve_device
+from ..run.monitor import Metrics
+from ..run.record import environment
 from .peers import passes_of
-
-logger = logging.getLogger("engine")
 
 PEERS = ("loop", "bare-compile", "bare-onnx")
 USUAL_ROWS = (*PEERS, *reversed(BACKENDS))

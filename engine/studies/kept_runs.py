@@ -12,21 +12,20 @@ from typing import Any
 
 import torch
 
-from ..attacks.cppn import cppn_fool
-from ..attacks.direct import direct_fool
-from ..attacks.record import scores_record
-from ..attacks.spoof import spoof
-from ..attacks.workers import Workers
+from ..attacks.map_elites.cppn import cppn_fool
+from ..attacks.map_elites.direct import direct_fool
+from ..attacks.spoof.algorithm import spoof
 from ..errors import SpoofError
+from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.identity import computes_the_same
-from ..results.checkpoint import CHECKPOINT_FILE, Checkpoint
 from ..results.files import RESULT_FILE, mend_views
 from ..results.pictures import file_name
 from ..results.result import Result
 from ..results.views import LAST_FILE
-
-logger = logging.getLogger("engine")
+from ..run.checkpoint import CHECKPOINT_FILE, Checkpoint
+from ..run.record import scores_record
+from ..run.workers import Workers
 
 ATTACKS: dict[str, Callable[..., Result]] = {"spoof": spoof, "direct": direct_fool, "cppn": cppn_fool}
 _PLACING = ("device", "batch_size", "progress", "distributed", "callback", "callback_every")  # not the outcome

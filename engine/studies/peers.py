@@ -8,7 +8,7 @@ from torch import Tensor
 from ..evaluate.job import Job
 from ..evaluate.probe import probe_images
 from ..evaluate.runtimes import DTYPES, RUNTIMES
-from ..kernels.pixel import cast_values
+from ..pixels import cast_values
 
 # A peer is one pass to repeat, for each batch size worth trying.
 Passes = dict[int, Callable[[], object]]

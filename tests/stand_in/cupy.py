@@ -92,7 +92,7 @@ def install(patch, folder):
     cupy.cuda.get_current_stream = lambda device: types.SimpleNamespace(ptr=1)
     patch.setitem(sys.modules, "cupy", cupy)
     patch.setattr(
-        "engine.kernels.dispatch.from_dlpack",
+        "engine.arrays.from_dlpack",
         lambda array: place(torch.from_numpy(array), 0 if isinstance(array, Array) else None),
     )
     return cupy

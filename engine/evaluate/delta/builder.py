@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.activation import Activation
+from ...kernels.delta.activation import Activation
 from .plan import Kind, Stage
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ... import _native
-from ...kernels.activation import FUNCTIONS, Activation
+from ...kernels.cpu import instruction_set
+from ...kernels.delta.activation import FUNCTIONS, Activation
 from ...kernels.dispatch import buffers
-from ...kernels.studio import instruction_set
 from ...models.modes import CPU
 from .plan import Kind, Plan, channel_vector
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...kernels.advance import Kept
+from ...kernels.climb.advance import Kept
+from ...kernels.cpu import instruction_set
 from ...kernels.dispatch import uses_triton
-from ...kernels.studio import instruction_set
 from ..gpu_waves import fit_wave
 from ..job import Job
 from ..probe import extreme_images

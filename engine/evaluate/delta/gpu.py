@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.delta_channelwise import Operation, Taps, channelwise_
-from ...kernels.delta_commit import Commit, commit_, list_commits
-from ...kernels.delta_convolve import Filter, Tiling, convolve_, pack_filter, tilings_on
-from ...kernels.delta_stage import write_base_
-from ...kernels.windows import lay_out_
+from ...kernels.delta.channelwise import Operation, Taps, channelwise_
+from ...kernels.delta.commit import Commit, commit_, list_commits
+from ...kernels.delta.convolve import Filter, Tiling, convolve_, pack_filter, tilings_on
+from ...kernels.delta.stage import write_base_
+from ...kernels.delta.windows import lay_out_
 from ...models.modes import arithmetic
 from .gpu_memory import STORAGE, allocate, largest_window, measure_units, recomputable, window_values
 from .plan import Kind, Plan, Stage, channel_vector

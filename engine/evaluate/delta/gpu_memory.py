@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.delta_commit import TILE
-from ...kernels.delta_convolve import channel_block
-from ...kernels.delta_stage import CHANNEL_STEP, Buffers
-from ...kernels.dispatch import ceil_div
-from ...kernels.windows import BOX_FIELDS, Layout
+from ...integers import ceil_div
+from ...kernels.delta.commit import TILE
+from ...kernels.delta.convolve import channel_block
+from ...kernels.delta.stage import CHANNEL_STEP, Buffers
+from ...kernels.delta.windows import BOX_FIELDS, Layout
 from .plan import Kind, Plan, Stage
 from .reference import ReferenceExecutor
 

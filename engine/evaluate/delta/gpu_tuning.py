@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels.dispatch import compile_together, power_of_two, triton
+from ...integers import power_of_two
+from ...kernels.dispatch import compile_together, triton
 from ..probe import clock
 from ..protocol import USUAL_ACCEPTANCE
 from .gpu import GpuExecutor

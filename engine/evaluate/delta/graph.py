@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from ...models.modes import hushed
+from ...logs import suppressed_logs
 
 # These may return their input or a view of it.
 ALIASES = frozenset(
@@ -69,7 +69,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
             node.replace_all_uses_with(node.all_input_nodes[0])
             program.graph.erase_node(node)
     program.graph_module.recompile()
-    with hushed():
+    with suppressed_logs():
         rewritten: ExportedProgram = program.run_decompositions({})
     return rewritten
 

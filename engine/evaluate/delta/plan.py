@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.activation import Activation
+from ...kernels.delta.activation import Activation
 
 Pair = tuple[int, int]
 

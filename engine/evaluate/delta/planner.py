@@ -9,16 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils.flop_counter import FlopCounterMode
 
 from .builder import Builder, Map, NoRule
-from .graph import (
-    ancestors_of,
-    arguments_of,
-    constants_of,
-    cut_tail,
-    functional,
-    logits_node,
-    name_of,
-    readers_of,
-)
+from .graph import ancestors_of, arguments_of, constants_of, cut_tail, functional, logits_node, name_of, readers_of
 from .plan import Plan
 from .rules import RULES
 

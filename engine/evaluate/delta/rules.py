@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.activation import Activation
+from ...kernels.delta.activation import Activation
 from .builder import Builder, Map, NoRule
 from .graph import ALIASES
 from .plan import Kind, Pair, Stage

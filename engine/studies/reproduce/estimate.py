@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from ...attacks.monitor import Metrics
 from ...models.classifier import Classifier
 from ...models.modes import resolve_device
+from ...run.monitor import Metrics
 from ..kept_runs import is_finished, run_whole
 from .grid import Line
 

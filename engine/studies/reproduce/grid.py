@@ -6,17 +6,16 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...attacks.descent import positive
+from ...attacks.gradient.descent import positive
 from ...errors import SpoofError
-from ...kernels.dispatch import ceil_div
-from ...kernels.pixel import whole_number
+from ...integers import ceil_div, whole_number
 from ...models.classifier import Classifier
 from ...models.labels import Targets
 from ...models.saved import MODEL_FILE
 from ...results.files import FOR_RETRAINING
 from ...store import checksum_of
 from ..kept_runs import attack_folder, folder_name, model_folder
-from ..retrain import FIRST_FOOLING_SEED
+from ..retrain.defence import FIRST_FOOLING_SEED
 from .paper import RETRAINED_BUDGET, SEEDS, Experiment, Recipe
 
 

@@ -1,32 +1,30 @@
 """Estimate an experiment, run its unfinished cells, and write its tables and page."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...attacks.workers import Workers
 from ...errors import SpoofError
 from ...evaluate.choose import check_request
 from ...evaluate.job import Job
+from ...logs import logger
 from ...models.classifier import Classifier
 from ...models.labels import printable
 from ...models.modes import resolve_device
 from ...models.saved import MODEL_FILE
-from ...results.groups import each_result
+from ...reporting.groups import each_result
+from ...reporting.page import checked_report_path, report
 from ...results.table import Seconds, Table, as_text, write_csv
+from ...run.workers import Workers
 from ...store import check_writable, digest_of
 from ..kept_runs import folder_name, is_finished, keep_run, quiet_runs
-from ..report import checked_report_path, report
-from ..retrainer import Retrainer, check_retrainable, open_natural
+from ..retrain.retrainer import Retrainer, check_retrainable, open_natural
 from .estimate import seconds_left
 from .grid import Line, Narrowing, Series, lay_out
 from .paper import EXPERIMENTS
 from .tables import Comparison
-
-logger = logging.getLogger("engine")
 
 _EPOCHS = 10
 

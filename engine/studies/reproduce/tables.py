@@ -2,9 +2,9 @@
 
 from ...models.classifier import Classifier, summarise_model
 from ...models.loading import RANDOM
-from ...results.groups import POOLING_NOTE, Group, Pool
+from ...reporting.groups import POOLING_NOTE, Group, Pool
 from ...results.table import Percent, Row, Seconds, Table
-from ..retrainer import WHOLE_LAYER
+from ..retrain.retrainer import WHOLE_LAYER
 from .grid import Line, Narrowing, Series
 from .paper import SEEDS, Experiment, architecture_of, published
 

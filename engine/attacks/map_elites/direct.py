@@ -1,0 +1,67 @@
+"""Direct-Fool: MAP-Elites on the pixels themselves."""
+
+import math
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from ...kernels.cpu import thread_pool
+from ...kernels.elites.breed import Litter, breed_, levels_of
+from ...kernels.elites.replace import select_elites_
+from ...models.classifier import Model
+from ...results.result import Result
+from .evolution import EvolutionOptions, Sizes, evolve
+
+
+def mutation_rate(generation: int, values: int) -> float:
+    """0.1, halved every 1,000 generations, but never below one value a child."""
+    return min(max(0.1 * 0.5 ** (generation // 1000), 1 / values), 0.25)
+
+
+class DirectEncoding:
+    def __init__(self, sizes: Sizes) -> None:
+        self._shape, self._seed, self._values = sizes.shape, sizes.seed, math.prod(sizes.shape)
+        self._pool = thread_pool()
+        self._archive, self._brood = (
+            torch.zeros((count, self._values), dtype=torch.int16, device=sizes.device)
+            for count in (sizes.cells, sizes.population)
+        )
+
+    def conceive(self, generation: int, parents: Tensor) -> None:
+        self._parents = parents
+        self._litter = Litter(self._seed, 0, generation, math.ceil(mutation_rate(generation, self._values) * 2**32))
+
+    def develop(self, children: range, images: Tensor | None, palette: Tensor) -> None:
+        part, litter = slice(children.start, children.stop), self._litter._replace(first_child=children.start)
+        breed_(self._pool, self._archive, self._parents[part], self._brood[part], images, palette, litter)
+
+    def select_(self, fitness: Tensor, best: Tensor) -> Tensor:
+        return select_elites_(fitness, best, self._brood, self._archive)
+
+    def levels(self) -> Tensor:
+        return self._images_of(self._archive)
+
+    def founder_levels(self, children: Tensor) -> Tensor:
+        self.conceive(0, torch.zeros(len(self._brood), dtype=torch.int64, device=self._brood.device))
+        self.develop(range(len(self._brood)), None, self._brood[:1])
+        return self._images_of(self._brood)[children]
+
+    def state(self) -> dict[str, Tensor]:
+        return {"genes": self._archive}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._archive.copy_(state["genes"])
+
+    def extras(self) -> dict[str, Tensor]:
+        return {}
+
+    def _images_of(self, genes: Tensor) -> Tensor:
+        return torch.cat([levels_of(part).cpu() for part in genes.split(64)]).view(-1, *self._shape)
+
+
+def direct_fool(
+    model: Model, population: int = 400, generations: int = 20_000, **options: Unpack[EvolutionOptions]
+) -> Result:
+    """Evolve noise that fools the model. The options are `spoof`'s, where they apply: see docs/map-elites.md."""
+    return evolve("direct", DirectEncoding, model, population, generations, **options)

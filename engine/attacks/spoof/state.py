@@ -1,0 +1,183 @@
+"""Every target's climb between slices: its image, its step, and the log of what it accepted."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import SpoofError, check_function
+from ...integers import MAX_STEPS
+from ...kernels.climb.advance import ACCEPTED_ON_TOP
+from ...kernels.climb.draw import Streams
+from ...models.confidence import confidence_in
+from ...pixels import changed_share, unpack
+from ...results.climb_log import ClimbLog
+from ...results.result import History, Result, predicted_by
+from ...run.record import name_of
+from .wave import Goal, Objective, Wave
+
+SLICE = 1024  # steps between fresh scores of the current image
+HISTORY_POINTS = 250
+
+# An accepted proposal: the step that drew it, and the step from which it holds. Step 0 is the start image.
+ENTRY = np.dtype([("row", "i4"), ("drawn", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?")])
+Entries = np.ndarray[Any, Any]
+
+
+def make_goal(objective: Objective | None, stop_at: float | None) -> Goal:
+    check_function("objective", objective, "logits", "targets")
+    if stop_at is None:
+        return Goal(objective, math.nan)
+    if not (isinstance(stop_at, int | float | np.floating) and 0 < stop_at < 1):
+        raise SpoofError(f"stop_at is a confidence between 0 and 1, such as 0.99, not {stop_at!r}")
+    return Goal(objective, float(np.float32(math.log(stop_at / (1 - stop_at)))))  # as the kernels hold it
+
+
+def history_steps(last: int) -> Tensor:
+    return torch.tensor([*range(0, last, math.ceil(last / HISTORY_POINTS) or 1), last], device="cpu")
+
+
+class SpoofState:
+    def __init__(self, streams: Streams, start: Tensor, goal: Goal, device: torch.device) -> None:
+        self.streams, self.start, self.goal = streams, start, goal
+        count = len(streams.targets)
+        self._images = unpack(start).to(device).expand(count, -1, -1, -1).clone(memory_format=torch.contiguous_format)
+        self.steps = torch.zeros(count, dtype=torch.int64, device="cpu")
+        self.odds = torch.full((count,), math.nan, dtype=torch.float32, device="cpu")
+        self._log = [np.empty(0, ENTRY)]
+        self.model_calls = self._untold_calls = 0  # images scored in the search, speculation included
+        self._told = 1  # parts of the log that the other workers have
+        self._unapplied: list[Entries] = []  # parts that the images do not show yet
+
+    def settings(self, init: object, stop_at: float | None) -> dict[str, Any]:
+        return {
+            "seed": self.streams.seed,
+            "init": init if isinstance(init, str) else "given",
+            "levels": self.streams.levels,
+            "stop_at": stop_at and float(stop_at),
+            "objective": name_of(self.goal.objective),
+        }
+
+    def count_calls(self, count: int) -> None:
+        self.model_calls += count
+        self._untold_calls += count
+
+    def unfinished(self, budget: int) -> Tensor:
+        return (self.steps < budget) & ~(self.odds >= self.goal.stop_odds)
+
+    def next_wave(self, budget: int, size: int, among: Tensor | bool = True) -> Wave | None:
+        """The climbs that are furthest behind, up to the end of their slice."""
+        unfinished = self.unfinished(budget) & among
+        if not unfinished.any():
+            return None
+        first = int(self.steps[unfinished].min())
+        rows = (unfinished & (self.steps == first)).nonzero()[:size, 0]
+        steps = range(first, min(budget, first - first % SLICE + SLICE))
+        return Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
+
+    def record(self, wave: Wave) -> None:
+        entries = _entries_of(wave)
+        self._images[wave.rows] = wave.climbs.images
+        self._log.append(entries)  # after all that can run out of memory
+        self.steps[wave.rows], self.odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
+
+    def current_images(self) -> Tensor:
+        if self._unapplied:
+            entries, self._unapplied = np.concatenate(self._unapplied), []
+            images = _climb_log(entries, len(self.steps)).replay_(self._images.cpu(), self.streams, MAX_STEPS)
+            self._images = images.to(self._images.device)
+        return self._images
+
+    def state(self, wave: Wave | None = None) -> tuple[dict[str, Tensor], int]:
+        """What a checkpoint holds, with this wave's work so far. Images follow from the log."""
+        steps, odds, log = self.steps.clone(), self.odds.clone(), [*self._log]
+        if wave:
+            steps[wave.rows], odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
+            log.append(_entries_of(wave))
+        return _message(torch.arange(len(steps), device="cpu"), steps, odds, log, self.model_calls), int(steps.max())
+
+    def restore(self, state: dict[str, Tensor], budget: int, rewind: bool) -> None:
+        """With `rewind`, a run that ended inside a slice does it again, as a longer run would have."""
+        self.merge(state)
+        if rewind:
+            self.steps -= self.steps % SLICE * self.unfinished(budget)
+            entries = self._log[0]
+            reached = self.steps.numpy()[entries["row"]]
+            kept = (entries["step"] <= reached) & ~((reached == 0) & self.unfinished(budget).numpy()[entries["row"]])
+            self._log[0] = self._unapplied[0] = entries[kept]
+        self.current_images()
+
+    def news(self, rows: Tensor) -> dict[str, Tensor]:
+        """What these rows have done since the last call, for other workers to `merge`."""
+        fresh, self._told = self._log[self._told :], len(self._log)
+        calls, self._untold_calls = self._untold_calls, 0
+        return _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh, calls)
+
+    def merge(self, message: dict[str, Tensor]) -> None:
+        self.steps[message["rows"]], self.odds[message["rows"]] = message["steps"], message["odds"]
+        self.model_calls += int(message["calls"])
+        if len(message["log_row"]) or not self._unapplied:
+            entries = _entries(*(message[f"log_{name}"].numpy() for name in ENTRY.names or ()))
+            self._log.insert(0, entries)
+            self._told += 1
+            self._unapplied.append(entries)
+
+    def result(self, logits: Tensor, labels: list[str], config: dict[str, Any]) -> Result:
+        """`logits` are those of the final images."""
+        log, targets = np.concatenate(self._log), self.streams.targets
+        log = log[np.lexsort((log["step"], log["row"]))]
+        logits, images = logits.float().cpu(), self.current_images().cpu()
+        confidence = confidence_in(logits, targets, self.goal.activation)
+        success = predicted_by(logits, self.goal.activation) == targets
+        steps = history_steps(int(self.steps.max()))
+        history = History(steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps)))
+        first_success = torch.where(success, self.steps, -1)
+        for row, climb in enumerate(np.split(log, np.searchsorted(log["row"], np.arange(1, len(targets))))):
+            # From its last change on, a climb's image is the final one, whose true scores are in place.
+            unscored = len(climb) and confidence[row].isnan()
+            known = steps if unscored else steps[steps < climb["step"].max(initial=0)]
+            past = climb[np.searchsorted(climb["step"], known.numpy(), "right") - 1]
+            history.confidence[row, : len(past)] = torch.tensor(past["odds"].copy()).sigmoid()
+            history.success[row, : len(past)] = torch.tensor(past["top"].copy())
+            if climb["top"].any():
+                first_success[row] = int(climb["step"][climb["top"].argmax()])
+        changes = _climb_log(log, len(targets))
+        extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
+        if config["screened"]:
+            extras["log_effective_steps"] = changes.effective_steps
+        pcr, accepted, queries = changed_share(images, self.start), changes.offsets.diff(), self.steps.clone()
+        return Result(images, targets, logits, first_success, pcr, accepted, queries, history, labels, config, extras)
+
+
+def _entries(*columns: Any) -> Entries:
+    entries = np.empty(len(columns[0]), ENTRY)
+    for name, column in zip(ENTRY.names or (), columns, strict=True):
+        entries[name] = column
+    return entries
+
+
+def _entries_of(wave: Wave) -> Entries:
+    rows, marks = wave.rows.numpy(), wave.climbs.trace_mark.cpu().numpy()
+    row, moment = marks.nonzero()
+    odds = wave.climbs.trace_odds.cpu().numpy()[row, moment]
+    drawn = wave.steps.start + moment + 1
+    step = drawn if wave.effective_steps is None else wave.effective_steps.cpu().numpy()[row, moment]
+    entries = _entries(rows[row], drawn, step, odds, marks[row, moment] == ACCEPTED_ON_TOP)
+    if wave.steps.start:
+        return entries
+    return np.concatenate([_entries(rows, 0, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries])
+
+
+def _message(rows: Tensor, steps: Tensor, odds: Tensor, log: list[Entries], calls: int) -> dict[str, Tensor]:
+    entries = np.concatenate([np.empty(0, ENTRY), *log])
+    columns = {f"log_{name}": torch.from_numpy(entries[name].copy()) for name in ENTRY.names or ()}
+    return {"rows": rows, "steps": steps, "odds": odds, "calls": torch.tensor(calls, device="cpu"), **columns}
+
+
+def _climb_log(entries: Entries, rows: int) -> ClimbLog:
+    changes = entries[entries["step"] > 0]
+    changes = changes[np.lexsort((changes["drawn"], changes["row"]))]
+    offsets = np.searchsorted(changes["row"], np.arange(rows + 1))
+    return ClimbLog(*(torch.from_numpy(array.copy()) for array in (changes["drawn"], offsets, changes["step"])))

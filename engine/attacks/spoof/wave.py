@@ -1,0 +1,68 @@
+"""A wave: the climbs that advance through one slice of steps together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...errors import SpoofError
+from ...kernels.climb.advance import Climbs, Kept, Scored, advance_
+from ...kernels.climb.draw import Streams, draw
+from ...kernels.climb.odds import target_odds
+from ...models.confidence import SOFTMAX, stated_odds
+
+Objective = Callable[[Tensor, Tensor], Tensor]
+OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Goal(NamedTuple):
+    objective: Objective | None  # climbed in place of the log-odds
+    stop_odds: float  # NaN: never stop
+    activation: str = SOFTMAX
+
+
+class Wave:
+    def __init__(self, rows: Tensor, streams: Streams, images: Tensor, steps: range, goal: Goal) -> None:
+        self.rows, self.streams, self.steps, self.goal = rows, streams, steps, goal
+        count, device = len(rows), images.device
+        self.effective_steps: Tensor | None = None  # under screening: when each accepted proposal's group was kept
+        self.climbs = Climbs(
+            images=images,
+            step=torch.full((count,), steps.start, device=device),
+            end=torch.full((count,), steps.stop, device=device),
+            best=torch.empty(count, dtype=torch.float64, device=device),
+            odds=torch.empty(count, dtype=torch.float32, device=device),
+            trace_odds=torch.zeros((count, len(steps)), dtype=torch.float32, device=device),
+            trace_mark=torch.zeros((count, len(steps)), dtype=torch.int8, device=device),
+        )
+
+    def begin(self, score: Tensor, odds: Tensor, top: Tensor) -> None:
+        """Take the fresh scores of the current images as the ones to beat."""
+        self.start_top = top
+        self.climbs.best.copy_(score.where(~score.isnan(), -torch.inf))
+        self.start_odds = self.climbs.odds.copy_(odds).clone()
+        self.climbs.end.masked_fill_(self.start_odds >= self.goal.stop_odds, self.steps.start)
+
+    def propose(self, depth: int) -> tuple[Tensor, Tensor]:
+        return draw(self.streams, self.climbs.step, self.climbs.end, depth)
+
+    def judge(self, index: Tensor, value: Tensor, logits: Tensor) -> Kept:
+        scored = Scored(index, value, *self.score(logits))
+        return advance_(self.climbs, scored, self.steps.start, self.goal.stop_odds)
+
+    def score(
+        self, logits: Tensor, odds_of: OddsKernel = target_odds, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What is climbed, the target's log-odds, and whether the target is top-1."""
+        targets = self.streams.targets if rows is None else self.streams.targets[rows]
+        odds, top = stated_odds(logits, targets, *odds_of(logits, targets), self.goal.activation)
+        if self.goal.objective is None:
+            return odds, odds, top
+        count = len(logits)
+        score = torch.as_tensor(self.goal.objective(logits, targets.repeat(count // len(targets))))
+        if score.shape != (count,):
+            raise SpoofError(f"objective must give one score an image, ({count},), not {tuple(score.shape)}")
+        if logits.requires_grad and not score.requires_grad:
+            raise SpoofError("screening follows the objective's gradient, so it must be made of torch operations")
+        return score.to(odds.device, torch.float64).contiguous(), odds, top

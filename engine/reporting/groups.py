@@ -1,0 +1,212 @@
+"""Runs that differ only in their seeds, pooled, and the table that compares such groups."""
+
+import collections
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import SpoofError
+from ..models.identity import computes_the_same
+from ..presets import TITLES
+from ..results.files import RESULT_FILE, find_saved
+from ..results.result import Result
+from ..results.table import Percent, Row, Seconds, Table
+from ..store import digest_of
+
+Runs = Result | str | os.PathLike[str] | Iterable[Result | str | os.PathLike[str]]
+
+POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are then over classes."
+_SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened")
+
+
+def each_result(runs: Runs) -> Iterator[Result]:
+    """Folders are searched to any depth, and read one at a time. A run that is named twice comes once."""
+    listed = [runs] if isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable) else runs
+    seen: set[tuple[Any, int]] = set()
+    for entry in listed:
+        if not isinstance(entry, Result | str | os.PathLike):
+            raise SpoofError(f"a run must be a Result or its folder, not a {type(entry).__name__}")
+        found: Sequence[Any] = [entry] if isinstance(entry, Result) else find_saved(entry, RESULT_FILE)
+        if not found:
+            raise SpoofError(f"there is no saved result in or under {entry}")
+        for item in found:
+            result = item if isinstance(item, Result) else Result.load(item)
+            identity = (result.config.get("id") or len(seen), int(result.queries.sum()))
+            if identity not in seen:
+                seen.add(identity)
+                yield result
+    if not seen:
+        raise SpoofError("no run was given")
+
+
+class Figures(NamedTuple):
+    """A result without its images."""
+
+    config: dict[str, Any]
+    targets: Tensor
+    confidence: Tensor
+    success: Tensor  # 1 or 0. This, the confidence, the PCR and the curve are NaN for a climb with no signal
+    pcr: Tensor
+    queries: Tensor
+    curve_queries: Tensor  # (S,), for each class
+    curve: Tensor  # (N, S)
+
+    @classmethod
+    def of(cls, result: Result) -> "Figures":
+        per_step = result.config["population"] / len(result) if "population" in result.config else 1
+        silent = result.no_signal
+        confidence, success, pcr = (
+            column.float().masked_fill(silent, torch.nan) for column in (result.confidence, result.success, result.pcr)
+        )
+        curve = result.history.confidence.masked_fill(silent[:, None], torch.nan)
+        steps = result.history.steps * per_step
+        return cls(result.config, result.targets, confidence, success, pcr, result.queries, steps, curve)
+
+
+@dataclasses.dataclass
+class Group:
+    labels: list[str]
+    runs: list[Figures] = dataclasses.field(default_factory=list)
+    variant: int = 0  # among the models that are described alike, but compute otherwise
+    model: str = ""  # these two tell it from the others that it was pooled with
+    attack: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.attack} on {self.model}"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.runs[0].config
+
+    @functools.cached_property
+    def classes(self) -> Tensor:
+        classes: Tensor = torch.cat([run.targets for run in self.runs]).unique()
+        return classes
+
+    def by_class(self, values: Iterable[Tensor]) -> Tensor:
+        """The mean over seeds, of one tensor for each run. A seed that was run twice counts once."""
+        seeds = list({run.config["seed"] for run in self.runs})
+        places = [torch.searchsorted(self.classes, run.targets) for run in self.runs]
+        cells = [
+            place * len(seeds) + seeds.index(run.config["seed"]) for place, run in zip(places, self.runs, strict=True)
+        ]
+        rows = torch.cat(list(values)).double()
+        sums = rows.new_zeros((2, len(self.classes) * len(seeds), *rows.shape[1:]))
+        sums[0].index_add_(0, torch.cat(cells), rows.nan_to_num())
+        sums[1].index_add_(0, torch.cat(cells), (~rows.isnan()).double())
+        return torch.nanmean((sums[0] / sums[1]).unflatten(0, (-1, len(seeds))), 1)
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        """Queries for each class, and every class's confidence at them. One that reached `stop_at` keeps its last."""
+        queries = max((run.curve_queries for run in self.runs), key=lambda steps: float(steps[-1])).double()
+        places = [torch.searchsorted(run.curve_queries.double(), queries, right=True) - 1 for run in self.runs]
+        return queries, self.by_class(run.curve[:, at.clamp(min=0)] for run, at in zip(self.runs, places, strict=True))
+
+    def metrics(self) -> Row:
+        confidence, success, pcr, queries = (
+            self.by_class(getattr(run, name) for run in self.runs)
+            for name in ("confidence", "success", "pcr", "queries")
+        )
+        seeds = len({run.config["seed"] for run in self.runs})
+        return {
+            "classes": len(self.classes),
+            "seeds": seeds,
+            "runtime": Seconds(sum(sum(run.config["timings"].values()) for run in self.runs) / len(self.runs)),
+            "median confidence": Percent(confidence.nanquantile(0.5)),
+            "mean confidence": Percent(confidence.nanmean()),
+            "Fooling-ASR": Percent(success.nanmean()),
+            "median PCR": Percent(pcr.nanquantile(0.5)),
+            "mean PCR": Percent(pcr.nanmean()),
+            "queries": round(float(queries.mean())),
+        }
+
+    def marks(self) -> list[str]:
+        """What makes its figures unlike those of a whole black-box run in fp32."""
+        precisions = sorted({str(run.config["precision"]) for run in self.runs})
+        marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
+        marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
+        if silent := sum(int(run.success.isnan().sum()) for run in self.runs):
+            marks.append(f"no signal in {silent:,} of {sum(len(run.targets) for run in self.runs):,} climbs")
+        return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
+
+
+class Pool:
+    def __init__(self, runs: Runs | None = None) -> None:
+        self._groups: dict[str, Group] = {}
+        self._variants: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)  # a config for each
+        for result in () if runs is None else each_result(runs):
+            self.add(result)
+
+    def add(self, result: Result) -> int:
+        """Returns the number of its group."""
+        config = result.config
+        cells = len(result) if "population" in config else None  # which sets each class's share of the queries
+        start = digest_of({"": result.extras["start"]}) if config.get("init") == "given" else None
+        cut_short = len(self._groups) if config["stopped"] else None  # such a run stays alone
+        variant = self._variant_of(config)
+        model = [config["model"], variant, result.activation]
+        key = _text_of([*model, cut_short, cells, start, *map(config.get, _SETTINGS)])
+        self._groups.setdefault(key, Group(result.labels, variant=variant)).runs.append(Figures.of(result))
+        return list(self._groups).index(key)
+
+    def groups(self) -> list[Group]:
+        groups = list(self._groups.values())
+        variants = collections.defaultdict(list)
+        for group in groups:
+            variants[group.config["model"]["name"]].append(group.config["model"])
+        for group in groups:
+            model = group.config["model"]
+            group.model, group.attack = _model_title(model, variants[model["name"]]), attack_title(group.config)
+            if len(self._variants[_text_of(model)]) > 1:
+                group.model += f", variant {group.variant + 1}"
+        titles = collections.Counter(group.title for group in groups)
+        for number, group in enumerate(groups, start=1):
+            group.attack += f" #{number}" * (titles[group.title] > 1)
+        return groups
+
+    def _variant_of(self, config: dict[str, Any]) -> int:
+        known = self._variants[_text_of(config["model"])]
+        for number, other in enumerate(known):
+            if computes_the_same(other, config):
+                if "signature" in config and "signature" not in other:
+                    known[number] = config  # which tells later runs apart better
+                return number
+        known.append(config)
+        return len(known) - 1
+
+
+def _text_of(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def attack_title(config: dict[str, Any]) -> str:
+    if "population" in config:
+        details = [f"{config['population']:,} × {config['generations']:,}"]
+    else:
+        details = [f"T = {config['T']:,}"] + [f"{config['init']} start"] * (config["init"] != "black")
+        details += [f"{config['levels']} levels" if config["levels"] else "continuous"] * (config["levels"] != 256)
+    details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
+    details += ["screened"] * bool(config.get("screened")) + ["stopped early"] * bool(config["stopped"])
+    return f"{TITLES[config['attack']]} ({', '.join(details)})"
+
+
+def _model_title(model: dict[str, Any], namesakes: list[dict[str, Any]]) -> str:
+    def varies(*names: str) -> bool:
+        return any(other[name] != model[name] for other in namesakes for name in names)
+
+    details = [f"weights {str(model['weights_sha256'])[:8]}"] * varies("weights_sha256")
+    details += ["normalised" if model["mean"] else "not normalised"] * varies("mean", "std")
+    details += ["×".join(map(str, model["input_shape"]))] * varies("input_shape")
+    return ", ".join([str(model["name"]), *details])
+
+
+def comparison(groups: list[Group]) -> Table:
+    rows = [{"model": g.model, "attack": g.attack, **g.metrics(), "marks": "; ".join(g.marks())} for g in groups]
+    return Table("Comparison", rows, [f"{POOLING_NOTE} Runtime is for one run, and queries for one class."])

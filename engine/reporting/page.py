@@ -1,0 +1,149 @@
+"""One self-contained page for any number of runs and transfer studies."""
+
+import collections
+import io
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..errors import SpoofError
+from ..logs import logger
+from ..models.classifier import summarise_model
+from ..models.labels import printable, short_name
+from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, writing_to
+from ..results.page import data_address, image_address, render
+from ..results.result import Result
+from ..results.summary import records
+from ..results.table import Table
+from ..results.transfer import Transfer
+from ..run.checkpoint import CHECKPOINT_FILE
+from ..store import check_writable
+from .groups import Group, Pool, comparison, each_result
+from .plot import draw_curves, draw_heat_map, moments_of
+
+_GALLERY_A_GROUP = 1_000  # images: runs are added whole until a group has this many
+_GALLERY_BYTES = 60_000_000
+_ALWAYS_EXACT = 50  # a group's first images, if they come in runs no longer than this
+_MARK = b'<meta name="generator" content="spoof-engine">'
+
+Entry = Result | Transfer | str | os.PathLike[str]
+
+
+def report(
+    runs: Entry | Iterable[Entry], out: str | os.PathLike[str] = "report.html", *, title: str = "Fooling report",
+    tables: list[Table] | None = None, overwrite: bool = False,
+) -> Path:  # fmt: skip
+    """Folders are searched to any depth. `tables` take the place of the comparison table."""
+    path = checked_report_path(out, overwrite)
+    results, studies = _sorted_out([runs] if isinstance(runs, Result | Transfer | str | os.PathLike) else runs)
+    pool, climbs, left_out = Pool(), {}, 0
+    images: list[dict[str, Any]] = []
+    shown: collections.Counter[int] = collections.Counter()
+    for result in each_result(results) if results else ():
+        number = pool.add(result)
+        if number not in climbs and "log_steps" in result.extras:
+            climbs[number] = [m | {"address": image_address(m.pop("image"))} for m in moments_of(result, None, None)]
+        if shown[number] >= _GALLERY_A_GROUP:
+            left_out += len(result)
+            continue
+        shown[number] += len(result)
+        images += _gallery_entries(result, number, may_shrink=shown[number] > _ALWAYS_EXACT)
+    groups, fitting = pool.groups(), _thinned(images)
+    by_model = collections.defaultdict(list)
+    for group in groups:
+        by_model[group.model].append((group.attack, group))
+    page = render(
+        "report.html", title=title, groups=groups, tables=tables or [comparison(groups)], settings=_settings(groups),
+        curves=[(model, _chart(draw_curves, lines, model)) for model, lines in by_model.items()],
+        heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
+        climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
+        images=fitting, left_out=left_out + len(images) - len(fitting), studies=studies,
+    )  # fmt: skip
+    with writing_to(path.parent):
+        path.write_text(page.lstrip(), encoding="utf-8", errors="backslashreplace")
+    return path
+
+
+def checked_report_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    """An earlier report can be made again, so only another kind of file is protected."""
+    path = Path(out).expanduser()
+    path = path / "report.html" if path.is_dir() or not (path.suffix or path.exists()) else path
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise SpoofError(f"the report is a web page, so its name must end in .html, not {path.name}")
+    check_writable(path.parent)
+    if path.is_file() and not overwrite:
+        with path.open("rb") as file:
+            if _MARK not in file.read(1024):
+                raise SpoofError(f"{path} exists, and is not a report: choose another file, or ask to overwrite it")
+    return path
+
+
+def _sorted_out(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
+    results: list[Any] = []
+    studies: list[Transfer] = []
+    for entry in entries:
+        if isinstance(entry, str | os.PathLike):
+            saved, transfers = find_saved(entry, RESULT_FILE), find_saved(entry, TRANSFER_FILE)
+            finished = {file.parent for file in (*saved, *transfers)}
+            for folder in sorted({file.parent for file in find_saved(entry, CHECKPOINT_FILE)} - finished):
+                logger.warning("Left out %s, which is unfinished: its own command resumes it.", folder)
+            if not finished:
+                raise SpoofError(f"there is no saved result or transfer study in or under {entry}")
+            results += saved
+            studies += map(Transfer.load, transfers)
+        elif isinstance(entry, Transfer):
+            studies.append(entry)
+        else:
+            results.append(entry)
+    if not results and not studies:
+        raise SpoofError("no run was given")
+    return results, studies
+
+
+def _gallery_entries(result: Result, group: int, may_shrink: bool) -> Iterator[dict[str, Any]]:
+    for image, row in zip(result.images, records(result), strict=True):
+        yield {name: row[name] for name in ("target", "success", "no_signal", "pcr")} | {
+            "group": group,
+            "seed": str(result.config["seed"]),  # it may not fit a JavaScript number
+            "name": short_name(row["name"]),
+            "synonyms": row["name"],
+            "confidence": None if math.isnan(row["confidence"]) else row["confidence"],
+            "predicted": short_name(result.labels[row["predicted"]]) if row["predicted"] >= 0 else "unknown",
+            "first": row["first_success"] if row["first_success"] >= 0 else None,
+            "address": image_address(image, may_shrink),
+        }
+
+
+def _thinned(images: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """If they would make the page too large, those of every n-th class, so that groups can still be compared."""
+    stride = math.ceil(sum(len(image["address"]) for image in images) / _GALLERY_BYTES) or 1
+    classes = set(sorted({image["target"] for image in images})[::stride])
+    return [image for image in images if image["target"] in classes]
+
+
+def _settings(groups: list[Group]) -> list[str]:
+    models = [summarise_model(group.config["model"]) for group in groups]
+    paths = [
+        f"{group.title}: {run.config['backend']} {run.config['precision']} on {run.config['hardware']}"
+        for group in groups
+        for run in group.runs
+    ]
+    return list(dict.fromkeys(models + paths))
+
+
+def _chart(draw: Callable[[Any, Axes], Figure], what: Any, title: str | None = None) -> str:
+    """As SVG with real text, so that the browser's fonts serve names in any script."""
+    from matplotlib import rc_context
+
+    file, ax = io.BytesIO(), Figure((4.8, 3.3), layout="constrained").add_subplot()
+    with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings(action="ignore"):
+        if title:
+            ax.set_title(printable(title), fontsize="medium", parse_math=False)
+        draw(what, ax).savefig(file, format="svg", metadata={"Date": None})
+    return data_address(file.getvalue(), "svg+xml")

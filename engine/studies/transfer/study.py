@@ -1,0 +1,137 @@
+"""Do attacks on one model fool others, and where do the misclassifications land? (Ozbulak et al.)"""
+
+import contextlib
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...attacks.gradient.cw import CW
+from ...attacks.gradient.descent import Method
+from ...attacks.gradient.pgd import PGD
+from ...errors import SpoofError
+from ...integers import MAX_SEED, whole_number
+from ...models.classifier import Model
+from ...models.labels import as_list
+from ...photos import PhotoSource, open_photos
+from ...reporting.groups import Pool, Runs, each_result
+from ...results.files import RESULT_FILE, find_saved
+from ...results.result import Result
+from ...results.transfer import Transfer
+from ...run.record import environment
+from ...run.runner import CheckpointLike, Options, open_run
+from .model_set import ModelSet, rank_of
+from .photographs import PhotoStudy, Plan
+
+_METHODS: dict[str, Callable[..., Method]] = {"pgd": PGD, "cw": CW}
+
+
+def transfer(
+    images: PhotoSource | Runs,
+    models: Sequence[Model] | str = "paper",
+    *,
+    attacks: Sequence[str] | str = ("pgd", "cw"),
+    pgd: Mapping[str, Any] | None = None,
+    cw: Mapping[str, Any] | None = None,
+    sources: Sequence[int | str] | None = None,
+    labelled: bool = True,
+    limit: int | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    precision: str = "auto",
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    checkpoint: CheckpointLike = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+) -> Transfer:
+    """`images` are photographs to attack, or the results of fooling runs. docs/transfer.md has the options."""
+    if are_runs(images):
+        if pgd or cw or sources or limit:
+            raise SpoofError(
+                "fooling images are only shown to the models: leave out the attacks' options, sources and limit"
+            )
+        return _show_fooling_images(images, models, device, batch_size)  # type: ignore[arg-type]
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    methods = _methods(as_list(attacks), {"pgd": pgd, "cw": cw}, seed)
+    limit = None if limit is None else whole_number("limit", limit, 1)
+    panel = ModelSet(models)
+    if len(panel.names) < 2:
+        raise SpoofError("a transfer study needs at least two models")
+    plan = Plan(methods, _sources(sources, panel.names), limit, seed, backend, precision, batch_size)
+    options = Options(device=device, checkpoint=checkpoint, progress=progress, distributed=distributed)
+    with open_run(panel.classifiers[plan.sources[0]], options) as run, contextlib.ExitStack() as scope:
+        photos = open_photos(images, panel.shape, panel.labels if labelled else None)  # type: ignore[arg-type]
+        return PhotoStudy(run, panel, photos, plan).perform(scope)
+
+
+def are_runs(images: Any) -> bool:
+    first = images[0] if isinstance(images, list | tuple) and images else images
+    if isinstance(first, str | os.PathLike) and Path(first).expanduser().exists():
+        return first is not images or bool(find_saved(first, RESULT_FILE))
+    return isinstance(first, Result | Iterator)
+
+
+def _methods(attacks: list[str], options: dict[str, Mapping[str, Any] | None], seed: int) -> list[Method]:
+    if not attacks or not set(attacks) <= _METHODS.keys():
+        raise SpoofError(f"attacks must be among {', '.join(_METHODS)}, not {attacks}")
+    methods = []
+    for name, make in _METHODS.items():
+        if not isinstance(options[name], Mapping | None):
+            raise SpoofError(f"{name} must be a dict of its options, not {options[name]!r:.40}")
+        given, known = dict(options[name] or {}), inspect.signature(make).parameters
+        if unknown := given.keys() - known.keys():
+            raise SpoofError(f"{name} has no option {min(unknown)}: it has {', '.join(known)}")
+        if name in attacks:
+            methods.append(make(**({"seed": seed} if "seed" in known else {}) | given))
+        elif given:
+            raise SpoofError(f"there are options for {name}, but it is not among the attacks")
+    return methods
+
+
+def _sources(given: Sequence[int | str] | None, names: list[str]) -> list[int]:
+    def find(source: int | str) -> int:
+        if not isinstance(source, str):
+            return whole_number("a source", source, 0, len(names) - 1)
+        matches = [number for number, name in enumerate(names) if source in (name, name.partition(":")[0])]
+        if len(matches) != 1:
+            raise SpoofError(f"the source {source!r} must be one of {', '.join(names)}, or its place from 0")
+        return matches[0]
+
+    if given is not None and not as_list(given):
+        raise SpoofError("sources is empty: name a model, or leave it out for all of them")
+    return list(range(len(names))) if given is None else sorted(set(map(find, as_list(given))))
+
+
+def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, device: Any, batch_size: int | None) -> Transfer:
+    began, results = time.perf_counter(), each_result(runs)
+    result: Result | None = next(results)
+    assert result is not None
+    panel, pool, parts = ModelSet(models, tuple(result.images.shape[1:])), Pool(), []
+    with open_run(panel.classifiers[0], Options(device=device)) as run, contextlib.ExitStack() as scope:
+        panel.open(scope, device, len(result), batch_size)
+        while result is not None:  # one at a time: each may take 600 MB
+            name = f"the run on {result.config['model']['name']}"
+            panel.require_same_classes(result.labels, f"{panel.names[0]} and {name}")
+            if result.images.shape[1:] != panel.shape:
+                raise SpoofError(
+                    f"the images of {name} are shaped {tuple(result.images.shape[1:])}, the others {panel.shape}"
+                )
+            logits = [panel.logits(model, result.images) for model in range(len(panel.names))]
+            parts.append({
+                "run": torch.full_like(result.targets, pool.add(result)),
+                "target": result.targets,
+                "fooled": result.success,
+                "landed": torch.stack([scores.argmax(1) for scores in logits], 1),
+                "rank": torch.stack([rank_of(result.targets, scores) for scores in logits], 1),
+            })  # fmt: skip
+            result = next(results, None)
+        config = {"images": "fooling images", **panel.config, "seconds": time.perf_counter() - began}
+        records = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return Transfer(
+            records, [group.title for group in pool.groups()], panel.labels, config | environment(run.device)
+        )
