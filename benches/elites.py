@@ -12,6 +12,7 @@ import engine
 from engine import Genomes
 from engine.attacks.map_elites.cppn import CppnEncoding
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.kernels.cpu import thread_pool
 from engine.kernels.elites.cppn import render_, render_reference, translate
 from engine.kernels.elites.genomes import mutate_genomes_
@@ -85,7 +86,9 @@ class Comparison:
     def row(self, model: str) -> list[str]:
         classifier = engine.Classifier(model)
         with isolated(), arithmetic(self.device):
-            passes = passes_of(f"bare-{self.backend}", Job(classifier, self.device, self.population, 1), self.precision)
+            passes = passes_of(
+                f"bare-{self.backend}", Job(PlacedModel(classifier, self.device), self.population, 1), self.precision
+            )
             bare = max(time_passes(run, size, self.seconds / 2, self.device)["rate"] for size, run in passes.items())
             del passes
         options = {name: getattr(self, name) for name in ("device", "backend", "precision", "population")}

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from engine import Classifier, spoof
+from engine.attacks.goal import make_goal
 from engine.attacks.spoof.algorithm import climb
 from engine.attacks.spoof.start import start_images
-from engine.attacks.spoof.state import SpoofState, make_goal
+from engine.attacks.spoof.state import SpoofState
 from engine.evaluate.choose import choose
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.evaluate.probe import lost_gain, nothing_kept
+from engine.evaluate.protocol import EditEvaluator
+from engine.evaluate.tables import EDITS
 from engine.kernels.climb.draw import draw, make_streams
 from engine.kernels.climb.odds import target_odds
 from engine.kernels.climb.swap import swap_
@@ -35,7 +39,9 @@ def measure_lost_gain(
     index, value = draw(make_streams(classifier.input_shape, targets, seed=7, levels=256), start, start + steps, steps)
 
     def gains_on(backend: str, precision: str) -> Tensor:
-        evaluator = choose(Job(classifier, device, len(images), 1, speculation=1), backend, precision).evaluator
+        job = Job(PlacedModel(classifier, device), len(images), 1, speculation=1)
+        evaluator = choose(EDITS, job, backend, precision).evaluator
+        assert isinstance(evaluator, EditEvaluator)
         columns = []
         for rows in torch.arange(len(images)).split(evaluator.wave_size):
             base, gains = target_odds(evaluator.begin(images[rows], targets[rows]), targets[rows])[0], []
@@ -63,14 +69,15 @@ def measure_lost_gain(
 
 def slice_drifts(classifier: Classifier, device: torch.device, route: tuple[str, str], steps: int) -> Iterator[float]:
     """At the end of each slice of one climb, the gap between its tracked log-odds and the plain model's."""
-    job = Job(classifier, device, 1, steps)
-    evaluator = choose(job, *route).evaluator
+    job = Job(PlacedModel(classifier, device), 1, steps)
+    evaluator = choose(EDITS, job, *route).evaluator
+    assert isinstance(evaluator, EditEvaluator)
     streams = make_streams(classifier.input_shape, torch.tensor(TARGETS[:1]), seed=0, levels=256)
-    ledger = SpoofState(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
-    while wave := ledger.next_wave(steps, 1):
+    state = SpoofState(streams, start_images("black", classifier.input_shape, streams), make_goal(None, None), device)
+    while wave := state.next_wave(steps, 1):
         for _ in climb(wave, evaluator):
             pass
-        ledger.record(wave)
+        state.record(wave)
         yield float((wave.score(job.plain_logits(wave.climbs.images))[0] - wave.climbs.best).abs())
 
 

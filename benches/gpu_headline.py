@@ -14,7 +14,7 @@ from engine.evaluate.probe import lost_gain
 from engine.kernels.climb.draw import draw_reference, make_streams
 from engine.kernels.climb.odds import odds_reference
 from engine.models.modes import resolve_device
-from engine.run.monitor import Metrics
+from engine.run.options import Metrics
 
 from .figures import record
 

@@ -17,8 +17,9 @@ from engine.evaluate.delta.gpu import GpuExecutor
 from engine.evaluate.delta.gpu_tuning import seconds_of, tune
 from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.evaluate.probe import probe_images, probe_targets
-from engine.evaluate.protocol import USUAL_ACCEPTANCE
+from engine.evaluate.waves import USUAL_ACCEPTANCE
 from engine.models.modes import isolated, resolve_device
 
 from .figures import record
@@ -69,8 +70,8 @@ def tune_and_profile(
 ) -> tuple[str, float]:
     """A table of the layers, and the whole pass's time over its floor. The best tilings are kept for later runs."""
     arithmetic_rate, memory_rate = measure_ceilings(device, size, repeats)
-    job = Job(classifier, device, rows, 1, speculation=1)
-    evaluator = DeltaEvaluator(job, make_plan(job.program, classifier.mean, classifier.std), precision)
+    job = Job(PlacedModel(classifier, device), rows, 1, speculation=1)
+    evaluator = DeltaEvaluator(job, make_plan(job.model.graph, classifier.mean, classifier.std), precision)
     executor, images = evaluator.executor, probe_images(job, evaluator.wave_size)
     assert isinstance(executor, GpuExecutor)
     tune(executor, _TUNING_SECONDS)

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .attacks.map_elites.cppn import cppn_fool as cppn_fool
     from .attacks.map_elites.cppn import render_cppn as render_cppn
     from .attacks.map_elites.direct import direct_fool as direct_fool
-    from .attacks.spoof.algorithm import spoof as spoof
     from .attacks.spoof.ask_tell import SpoofSearch as SpoofSearch
+    from .attacks.spoof.attack import spoof as spoof
     from .errors import SpoofError as SpoofError
     from .kernels.elites.genomes import Genomes as Genomes
     from .models.classifier import Classifier as Classifier
@@ -42,7 +42,7 @@ _HOMES = {
     "render_cppn": ".attacks.map_elites.cppn",
     "report": ".reporting.page",
     "retrain": ".studies.retrain.defence",
-    "spoof": ".attacks.spoof.algorithm",
+    "spoof": ".attacks.spoof.attack",
     "transfer": ".studies.transfer.study",
 }
 _MODULES = ("hierarchy", "plot")

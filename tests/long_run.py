@@ -8,7 +8,7 @@ from networks import small_classifier
 
 import engine
 from engine import store
-from engine.attacks.spoof import state as ledger
+from engine.attacks.spoof import state as spoof_state
 
 SLICE = 32
 ATTACKS = {
@@ -34,7 +34,7 @@ def doomed(attack, folder, how, count):
             os.kill(os.getpid(), getattr(signal, how))
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    ledger.SLICE = SLICE
+    spoof_state.SLICE = SLICE
     torch.set_num_threads(1)
     if how == "write":
         store.save_file = half_written

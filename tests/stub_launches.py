@@ -19,16 +19,18 @@ from torchvision.models.vision_transformer import VisionTransformer
 
 import engine
 from benches.gpu_layers import bytes_of_a_query
+from engine.attacks.goal import make_goal
 from engine.attacks.spoof.algorithm import make_step
-from engine.attacks.spoof.state import make_goal
 from engine.attacks.spoof.wave import Wave
 from engine.evaluate.delta.evaluator import DeltaEvaluator
 from engine.evaluate.delta.gpu_memory import bytes_needed
 from engine.evaluate.delta.planner import make_plan
-from engine.evaluate.gpu_waves import fit_wave
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.evaluate.probe import nothing_kept
 from engine.evaluate.vit.gpu import HalfTokenEvaluator
+from engine.evaluate.vit.plan import make_token_plan
+from engine.evaluate.waves import fit_gpu_wave
 from engine.kernels import pixel
 from engine.kernels.climb.advance import Climbs, Scored, advance_
 from engine.kernels.delta.convolve import tilings_on
@@ -74,14 +76,14 @@ def widest_tiles():
 
 
 def delta_evaluator(classifier, precision):
-    job = Job(classifier, GPU, 2, 1, speculation=1)
-    if job.token_plan:
-        return job, HalfTokenEvaluator(job, job.token_plan)
-    return job, DeltaEvaluator(job, make_plan(job.program, classifier.mean, classifier.std), precision)
+    job = Job(PlacedModel(classifier, GPU), 2, 1, speculation=1)
+    if job.model.plan(make_token_plan):
+        return job, HalfTokenEvaluator(job, job.model.plan(make_token_plan))
+    return job, DeltaEvaluator(job, make_plan(job.model.graph, classifier.mean, classifier.std), precision)
 
 
 def launch_step(job, evaluator):
-    evaluator.begin(job.blank(2), torch.arange(2, device=GPU))
+    evaluator.begin(job.model.blank(2), torch.arange(2, device=GPU))
     evaluator.query(empty(1, 2, dtype=torch.int64), empty(1, 2))
     evaluator.commit(nothing_kept(2, GPU))
 
@@ -117,8 +119,8 @@ def every_kernel(launches, capability):
 def step_counts(launches, model):
     job, evaluator = delta_evaluator(engine.Classifier(model), "fp16")
     plan, rows = evaluator.plan, torch.arange(2, device=GPU)
-    streams = pixel.make_streams(job.classifier.input_shape, rows, 0, 256)
-    wave = Wave(rows, streams, job.blank(2), range(9), make_goal(None, None))
+    streams = pixel.make_streams(job.model.classifier.input_shape, rows, 0, 256)
+    wave = Wave(rows, streams, job.model.blank(2), range(9), make_goal(None, None))
     wave.begin(*wave.score(evaluator.begin(wave.climbs.images, rows)))
     step = make_step(wave, evaluator, 1)
     step.warm_up()
@@ -136,7 +138,9 @@ def step_counts(launches, model):
         "instructions": sorted(set.intersection(*(set(kernel.instructions) for kernel in convolutions))),
         "bytes a query": moved,
         "bytes a target": sum(sizes),
-        "targets a wave": fit_wave(Job(job.classifier, GPU, 1000, 1), *sizes, plan.multiply_adds(windowed=True)).rows,
+        "targets a wave": fit_gpu_wave(
+            Job(PlacedModel(job.model.classifier, GPU), 1000, 1), *sizes, plan.multiply_adds(windowed=True)
+        ).rows,
     }
 
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from ..errors import SpoofError
-from .options import add_model_arguments, add_speed_arguments, classifier_options, names
+from .options import add_model_arguments, add_run_flags, classifier_options, names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     add_model_arguments(parser)
-    add_speed_arguments(parser)
+    add_run_flags(parser, without=("backend", "progress"))
 
 
 def execute(given: argparse.Namespace) -> None:

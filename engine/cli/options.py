@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SpoofError
+from ..run.options import OPTIONS
 
 Flags = argparse._ActionsContainer  # a parser, or a group of its flags
 
@@ -55,22 +56,17 @@ def add_model_flags(parser: argparse.ArgumentParser, title: str) -> None:
     group.add_argument("--num-classes", type=int, metavar="N", help="the classes of that checkpoint")
 
 
-def add_speed_arguments(
-    parser: argparse.ArgumentParser, precisions: str = "auto, fp32, tf32, fp16, bf16, fp8, fp16+fp32 or tf32+fp32"
-) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("speed")
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    group.add_argument("--precision", default="auto", help=precisions)
-    group.add_argument("--batch-size", type=int, metavar="N", help="the most images scored at once")
-    return group
+def add_run_flags(parser: argparse.ArgumentParser, without: Sequence[str] = (), **helps: str) -> None:
+    """The shared options that have flags. `helps` replace their own."""
+    group = parser.add_argument_group("running")
+    for name, option in OPTIONS.items():
+        if option.flag and name not in without:
+            flag: dict[str, Any] = option.flag | {"help": helps.get(name, option.flag["help"])}
+            group.add_argument(f"--{name.replace('_', '-')}", default=option.default, **flag)
 
 
-def add_backend_argument(group: Flags, backends: str = "auto, delta, onnx, compile, eager or reference") -> None:
-    group.add_argument("--backend", default="auto", help=backends)
-
-
-def add_progress_argument(group: Flags) -> None:
-    group.add_argument("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
+def run_options(given: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(given).items() if name in OPTIONS}
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser, default: str) -> None:
@@ -78,7 +74,6 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser, default: str) -> N
     group.add_argument("--out", type=Path, metavar="DIR", help=f"default: {default}")
     group.add_argument("--overwrite", action="store_true", help="replace another run that is in the folder")
     group.add_argument("--checkpoint-every", type=float, metavar="SECONDS", help="default: 60")
-    add_progress_argument(group)
 
 
 def add_natural_arguments(group: Flags, required: bool) -> None:

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from ..errors import SpoofError
 from .options import (
-    add_backend_argument,
     add_model_flags,
     add_natural_arguments,
-    add_progress_argument,
-    add_speed_arguments,
+    add_run_flags,
     flattened,
     fraction,
     names,
     options_for_each,
+    run_options,
     target_list,
 )
 
@@ -28,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--estimate", action="store_true", help="only say how long it will take")
     parser.add_argument("--out", type=Path, default="runs/reproduce", metavar="DIR", help="default: runs/reproduce")
-    add_progress_argument(parser)
     group = parser.add_argument_group("narrowing")
     group.add_argument("--models", type=names, nargs="+", metavar="MODEL", help="in place of the paper's")
     group.add_argument("--attacks", type=names, metavar="A,B", help="of spoof, direct and cppn")
@@ -43,12 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_natural_arguments(group, required=False)
     group.add_argument("--fooling-images", type=int, metavar="N", help="for each (default: 12 a class; mnist, 40)")
     add_model_flags(parser, "each model")
-    add_backend_argument(add_speed_arguments(parser))
+    add_run_flags(parser)
 
 
 def execute(given: argparse.Namespace) -> None:
-    import torch.distributed
-
     from ..models.classifier import Classifier
     from ..photos.mnist import download_mnist
     from ..run.workers import launched
@@ -60,9 +56,8 @@ def execute(given: argparse.Namespace) -> None:
     if not experiment.fooling_images and (given.natural or given.validation or given.fooling_images):
         raise SpoofError(f"{given.experiment} retrains nothing: leave out the flags for that")
     narrowed = ("attacks", "targets", "classes", "seeds", "budget", "fooling_images", "screen")
-    flags = ("validation", "backend", "precision", "device", "batch_size", "progress")
-    with launched(given.device) as distributed:
-        leads, natural = not distributed or torch.distributed.get_rank() == 0, given.natural
+    with launched(given.device) as workers:
+        natural = given.natural
         if given.experiment == "mnist" and natural is None:
             natural = _MNIST_CACHE.expanduser()
             download_mnist(natural)
@@ -70,10 +65,10 @@ def execute(given: argparse.Namespace) -> None:
         reproduction = Reproduction(
             given.experiment, [Classifier(**each) for each in options_for_each(given, list(models))],
             Narrowing(**{flag: getattr(given, flag) for flag in narrowed}), out,
-            natural=natural, distributed=distributed, **{flag: getattr(given, flag) for flag in flags},
+            natural=natural, validation=given.validation, distributed=workers.count > 1, **run_options(given),
         )  # fmt: skip
         estimate = reproduction.estimate()
-        if leads:
+        if workers.leads:
             print(estimate, flush=True)
         if not given.estimate and (made := reproduction.perform()):
             print(*made[0], f"Saved in {out}: see {made[1].name} and {given.experiment}.csv", sep="\n\n")

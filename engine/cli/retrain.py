@@ -5,12 +5,12 @@ from pathlib import Path
 
 from ..errors import SpoofError
 from ..presets import TITLES
+from ..run.options import DeviceOptions
 from .attack_options import add_attack_arguments, attack_options
 from .options import (
     add_model_arguments,
     add_natural_arguments,
-    add_progress_argument,
-    add_speed_arguments,
+    add_run_flags,
     classifier_options,
     default_folder,
     fraction,
@@ -30,9 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--out", type=Path, metavar="DIR", help="default: runs/MODEL-retrained")
     group.add_argument("--overwrite", action="store_true", help="replace a model that is in the folder")
-    add_progress_argument(group)
     add_model_arguments(parser)
-    add_speed_arguments(parser)
+    add_run_flags(parser, without=["backend"])
 
 
 def execute(given: argparse.Namespace) -> None:
@@ -48,10 +47,10 @@ def execute(given: argparse.Namespace) -> None:
         raise SpoofError("--precision is for making fooling images: features are always in fp32")
     classifier = Classifier(**classifier_options(given))
     check_retrainable(classifier)
-    options = attack_options(given, attack, classifier.input_shape[0]) | (
-        {"precision": given.precision} if attack else {}
-    )
-    flags = ("validation", "held_out", "epochs", "seed", "fooling_images", "device", "batch_size", "progress")
+    options = attack_options(given, attack, classifier.input_shape[0])
+    if attack:
+        options["precision"] = given.precision
+    flags = ("validation", "held_out", "epochs", "seed", "fooling_images", *DeviceOptions.__annotations__)
     retrained = retrain(
         classifier, attack or given.fooling, given.natural, attack_options=options, checkpoint=folder / FOR_RETRAINING,
         **{flag: getattr(given, flag) for flag in flags},

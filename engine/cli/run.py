@@ -6,15 +6,13 @@ import contextlib
 from ..presets import TITLES
 from .attack_options import add_attack_arguments, attack_options, given_flags
 from .options import (
-    add_backend_argument,
     add_checkpoint_arguments,
     add_model_arguments,
-    add_speed_arguments,
+    add_run_flags,
     classifier_options,
     default_folder,
+    run_options,
 )
-
-_SHARED_FLAGS = ("seed", "backend", "precision", "device", "batch_size", "progress")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,13 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_attack_arguments(parser)
     add_checkpoint_arguments(parser, "runs/MODEL-ATTACK-seedSEED")
     add_model_arguments(parser)
-    add_backend_argument(add_speed_arguments(parser))
+    add_run_flags(parser)
 
 
 def execute(given: argparse.Namespace) -> None:
     given_flags(given, given.attack)  # a slip need not wait for torch
-
-    import torch.distributed
 
     from ..models.classifier import Classifier
     from ..results.files import check_folder, holds_result
@@ -40,16 +36,15 @@ def execute(given: argparse.Namespace) -> None:
     out = given.out or default_folder(given.name or given.model, f"{given.attack}-seed{given.seed}")
     checkpoint = Checkpoint(out, given.checkpoint_every, given.overwrite)
     folder = checkpoint.folder
-    with launched(given.device) as distributed, contextlib.ExitStack() as scope:
-        leads = not distributed or torch.distributed.get_rank() == 0
-        if leads:
+    with launched(given.device) as workers, contextlib.ExitStack() as scope:
+        if workers.leads:
             check_folder(folder, given.overwrite or checkpoint.made_the_result())
             scope.enter_context(checkpoint)
         classifier = Classifier(**classifier_options(given))
         options = attack_options(given, given.attack, classifier.input_shape[0])
-        options |= {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
-        result = run_whole(given.attack, classifier, checkpoint=checkpoint, distributed=distributed, **options)
-        if leads:
+        options |= run_options(given) | {"seed": given.seed, "checkpoint": checkpoint, "distributed": workers.count > 1}
+        result = run_whole(given.attack, classifier, **options)
+        if workers.leads:
             known = holds_result(folder, result) and not given.overwrite
             if not known:
                 result.save(folder, overwrite=True)

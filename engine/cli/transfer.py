@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from .options import (
-    add_backend_argument,
     add_checkpoint_arguments,
     add_model_flags,
-    add_speed_arguments,
+    add_run_flags,
     default_folder,
     flattened,
     fraction,
     names,
     options_for_each,
+    run_options,
 )
 
-_SHARED_FLAGS = ("attacks", "limit", "seed", "backend", "precision", "device", "batch_size", "progress")
 _ATTACK_FLAGS: dict[str, dict[str, dict[str, Any]]] = {
     "pgd": {
         "epsilon": {"type": fraction, "help": "default: 38/255"},
@@ -49,14 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{attack}-{flag.replace('_', '-')}", metavar="N", **options)
     add_checkpoint_arguments(parser, "runs/DIR-transfer-seedSEED")
     add_model_flags(parser, "each model")
-    add_backend_argument(
-        add_speed_arguments(parser, "auto, fp32, tf32 or bf16, for gradients"), "auto, compile, eager or reference"
-    )
+    add_run_flags(parser, backend="auto, compile, eager or reference", precision="auto, fp32, tf32 or bf16")
 
 
 def execute(given: argparse.Namespace) -> None:
-    import torch.distributed
-
     from ..models.classifier import Classifier
     from ..results.files import TRANSFER_FILE, check_folder
     from ..run.checkpoint import Checkpoint
@@ -66,26 +61,22 @@ def execute(given: argparse.Namespace) -> None:
 
     images = given.images[0] if len(given.images) == 1 else given.images
     out = given.out or default_folder(given.images[0].resolve().name, f"transfer-seed{given.seed}")
-    checkpoint, fooling = Checkpoint(out, given.checkpoint_every, given.overwrite), are_runs(images)
-    options = {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
+    checkpoint = Checkpoint(out, given.checkpoint_every, given.overwrite)
+    options = run_options(given) | {"attacks": given.attacks, "limit": given.limit, "seed": given.seed}
     for attack, flags in _ATTACK_FLAGS.items():
         options[attack] = {flag: value for flag in flags if (value := getattr(given, f"{attack}_{flag}")) is not None}
     sources = given.sources and [int(source) if source.isdecimal() else source for source in given.sources]
-    with launched(given.device) as distributed, contextlib.ExitStack() as scope:
-        leads = not distributed or torch.distributed.get_rank() == 0
-        if leads:
-            check_folder(
-                checkpoint.folder, given.overwrite or checkpoint.made_the_result(TRANSFER_FILE, "transfer study")
-            )
-        if not fooling:
-            options |= {
-                "checkpoint": scope.enter_context(checkpoint) if leads else checkpoint,
-                "distributed": distributed,
-            }
-        elif not leads:  # one pass over the images is too little to share out
+    with launched(given.device) as workers, contextlib.ExitStack() as scope:
+        if workers.leads:
+            continues = checkpoint.made_the_result(TRANSFER_FILE, "transfer study")
+            check_folder(checkpoint.folder, given.overwrite or continues)
+        if not are_runs(images):
+            options["checkpoint"] = scope.enter_context(checkpoint) if workers.leads else checkpoint
+            options["distributed"] = workers.count > 1
+        elif not workers.leads:  # one pass over the images is too little to share out
             return
         models = [Classifier(**each) for each in options_for_each(given, flattened(given.models) or PAPER_MODELS)]
         study = transfer(images, models, sources=sources, labelled=not given.unlabelled, **options)
-        if leads:
+        if workers.leads:
             study.save(checkpoint.folder, overwrite=True)
             print(f"{study.summary()}\n\nSaved in {checkpoint.folder}: see its CSV files, or give it to spoof report")

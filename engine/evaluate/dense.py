@@ -1,49 +1,71 @@
 """Score proposals by running the whole model on a batch that is edited in place."""
 
+import functools
+import math
+
 import torch
 from torch import Tensor
 
 from ..kernels.climb.advance import Kept
 from ..kernels.climb.swap import swap_
+from ..models.modes import arithmetic
 from ..pixels import cast_values
+from .backend import TOO_DEAR, Backend, Cost, Rates, best_rate, half_on_a_gpu, needs_module
 from .job import Job
-from .protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
-from .runtimes import DTYPES, RUNTIMES
+from .protocol import ImageEvaluator
+from .runtimes import DTYPES, CompiledRuntime, EagerRuntime, OnnxRuntime, Runtime
+from .waves import MAX_DEPTH, best_depth, fit_dense_wave
+
+_PROBING_SHARE = 0.02  # of a run that already has a delta path, to spend on compiling a rival
 
 
-class DenseEvaluator:
-    """The batch holds normalised copies of the wave, one for each level of speculation."""
+class DenseEvaluator(ImageEvaluator):
+    """The inputs hold copies of the wave, one for each level of speculation."""
 
-    note = ""
-
-    def __init__(self, job: Job, backend: str, precision: str) -> None:
-        classifier, on_gpu = job.classifier, job.device.type == "cuda"
-        limit = job.batch_size or job.dense_batch(DTYPES[precision])
-        self.wave_size = even_wave_size(job.rows, limit // (job.speculation or 1))
-        self._overhead = job.overhead
+    def __init__(self, kind: type[Runtime], job: Job, precision: str) -> None:
+        self._job, self._tf32 = job, precision == "tf32"
+        classifier, on_gpu = job.model.classifier, job.device.type == "cuda"
+        self.wave_size, self._copies, _ = fit_dense_wave(job, DTYPES[precision])
         self._most_copies = 1 if classifier.opaque else MAX_DEPTH
-        self._copies = job.speculation or min(limit // self.wave_size, self._most_copies)
         # A compiled model and a CUDA graph each serve one shape.
-        self._adaptive = not job.speculation and (classifier.opaque or not (on_gpu or backend == "compile"))
-        if not (self._adaptive or job.speculation):
-            self._copies = best_depth(self.wave_size, USUAL_ACCEPTANCE, self._overhead, self._copies)
+        self._adaptive = not job.speculation and (classifier.opaque or not (on_gpu or kind.one_shape))
+        if self._adaptive:
+            self._copies = min(job.dense_batch(DTYPES[precision]) // self.wave_size, self._most_copies)
         # A compiled model runs its whole batch anyway, so a small wave speculates in the spare places.
-        self._fills_batch = self._adaptive or (backend == "compile" and not job.speculation)
-        self.capacity = job.in_flight = self._copies * self.wave_size
-        self.runtime = RUNTIMES[backend](job, precision, self.capacity)
-        self.capturable = on_gpu and self.runtime.capturable
-        self.burst = 1 if classifier.opaque else job.burst(self.capacity)
+        self._fills_batch = self._adaptive or (kind.one_shape and not job.speculation)
+        self.batch_size = self._copies * self.wave_size
+        self._runtime = kind(job, precision, self.batch_size)
+        self.inputs = self._runtime.batch
+        self.capturable = on_gpu and self._runtime.capturable
+        self.burst = 1 if classifier.opaque else job.model.burst(self.batch_size)
+        self.is_plain = kind is EagerRuntime and (precision == "fp32" or classifier.opaque)
+        if not (on_gpu or kind.one_shape) and job.model.overhead < 0.05:
+            self.rows_to_time = torch.get_num_threads()  # a heavy model runs as fast on one image a thread
         self._normalise = classifier.normalise
         self._plane = classifier.input_shape[1] * classifier.input_shape[2]
         self._scaling = classifier.mean and [
             torch.tensor(values, dtype=torch.float32, device=job.device) for values in (classifier.mean, classifier.std)
         ]
 
+    def score_inputs(self, count: int) -> Tensor:
+        return self._runtime(count)
+
+    def logits(self, images: Tensor) -> Tensor:
+        device, scores = self._job.device, []
+        for part in images.split(len(self.inputs)):
+            if self._runtime.one_shape and 2 * len(part) < len(self.inputs):
+                scores.append(self._job.plain_logits(part).float())
+                continue
+            self.inputs[: len(part)] = cast_values(self._normalise(part.to(device)), self.inputs.dtype)
+            with arithmetic(device, self._tf32):
+                scores.append(self._runtime(len(part)).to(device, torch.float32, copy=True))
+        return torch.cat(scores)
+
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._images = images
         self._climbing: Tensor | None = None  # the rows that the batch holds, once it is not all of them
         self._fill(images)
-        return self.runtime(len(images))
+        return self._runtime(len(images))
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         if not self._adaptive:
@@ -52,7 +74,7 @@ class DenseEvaluator:
         if rows < self._rows:
             self._climbing = climbing.nonzero()[:, 0].to(self._images.device)
             self._fill(self._images[self._climbing])
-        return best_depth(rows, acceptance, self._overhead, len(self._wave) // rows)
+        return best_depth(rows, acceptance, self._job.model.overhead, len(self._wave) // rows)
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         shape = index.shape
@@ -61,7 +83,7 @@ class DenseEvaluator:
         self._index = index = index.reshape(-1)
         self._slots = self._wave[: index.shape[0]]
         self._old = swap_(self._slots, index, self._encode(index, value.reshape(-1)))
-        logits = self.runtime(index.shape[0])
+        logits = self._runtime(index.shape[0])
         if self._climbing is None:
             return logits
         spread = logits.new_zeros((*shape, logits.shape[1]))
@@ -74,8 +96,8 @@ class DenseEvaluator:
 
     def _fill(self, images: Tensor) -> None:
         self._rows = rows = len(images)
-        copies = min(self.capacity // rows, self._most_copies) if self._fills_batch else self._copies
-        self._wave = self.runtime.batch[: copies * rows]
+        copies = min(self.batch_size // rows, self._most_copies) if self._fills_batch else self._copies
+        self._wave = self.inputs[: copies * rows]
         self._wave.unflatten(0, (-1, rows)).copy_(cast_values(self._normalise(images), self._wave.dtype))
 
     def _encode(self, index: Tensor, value: Tensor) -> Tensor:
@@ -84,3 +106,61 @@ class DenseEvaluator:
             channel = index // self._plane
             value = (value - self._scaling[0][channel]) / self._scaling[1][channel]
         return cast_values(value, self._wave.dtype)
+
+
+def _no_fp8(precision: str) -> str | None:
+    return "only the delta back end has fp8" if precision == "fp8" else None
+
+
+def _eager_refusal(job: Job, precision: str) -> str | None:
+    return None if job.model.classifier.opaque else needs_module(job, "the eager back end") or _no_fp8(precision)
+
+
+def _why_only_eager(job: Job) -> str:
+    if job.model.hooked:
+        return 'the model has hooks, which only eager calls; if they keep no state, backend="delta" may be faster'
+    return "the only fast path for this kind of model"
+
+
+def _onnx_refusal(job: Job, precision: str) -> str | None:
+    return needs_module(job, "the onnx back end") if job.model.classifier.opaque else _no_fp8(precision)
+
+
+def _onnx_is_automatic(job: Job, precision: str) -> bool:
+    exports = job.device.type == "cpu" and precision in ("auto", "fp32") and not job.model.hooked
+    return exports or not job.model.is_module
+
+
+def _compile_objection(job: Job, rates: Rates) -> str | None:
+    fixed, per_module = (20, 0.2) if job.device.type == "cuda" else (12, 0.1)
+    cost = Cost(headroom=2.5, fixed=fixed, per_module=per_module, per_gigabyte=10)
+    fastest = max(rates.values())
+    if best_rate(rates, "delta") == fastest and cost.seconds(job) > _PROBING_SHARE * job.queries / fastest:
+        return TOO_DEAR
+    return cost.objection(job, rates, ceiling=1.2 * best_rate(rates, "onnx") or math.inf)
+
+
+EAGER = Backend(
+    "eager",
+    functools.partial(DenseEvaluator, EagerRuntime),
+    _eager_refusal,
+    automatic=lambda job, precision: True,
+    objection=Cost(headroom=4, fixed=0.2, per_module=0, per_gigabyte=1).objection,
+    precisions=half_on_a_gpu,
+    why_alone=_why_only_eager,
+)
+ONNX = Backend(
+    "onnx",
+    functools.partial(DenseEvaluator, OnnxRuntime),
+    _onnx_refusal,
+    _onnx_is_automatic,
+    objection=Cost(headroom=2.5, fixed=1, per_module=0.015, per_gigabyte=8).objection,
+)
+COMPILE = Backend(
+    "compile",
+    functools.partial(DenseEvaluator, CompiledRuntime),
+    refusal=lambda job, precision: needs_module(job, "the compile back end") or _no_fp8(precision),
+    objection=_compile_objection,
+    precisions=half_on_a_gpu,
+    follows="eager",
+)

@@ -12,12 +12,12 @@ from ..kernels.climb.draw import draw, make_streams
 from ..kernels.climb.odds import target_odds
 from ..kernels.climb.swap import swap_
 from .job import Job
-from .protocol import USUAL_ACCEPTANCE, Evaluator, steps_gained
+from .protocol import EditEvaluator
 from .replay import Replay
+from .waves import USUAL_ACCEPTANCE, steps_gained
 
 # The error allowed in the logits, as a share of their size.
-_TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "bf16 differences": 2e-3, "fp8": 5e-2}
-_TOLERANCE |= {"fp16+fp32": _TOLERANCE["fp16"], "tf32+fp32": _TOLERANCE["tf32"]}
+TOLERANCE = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-1, "fp8": 5e-2}
 _TIMING_SECONDS = 0.1
 
 
@@ -31,7 +31,7 @@ def lost_gain(gain: Tensor, true_gain: Tensor) -> float:
 def probe_images(job: Job, rows: int) -> Tensor:
     """Canvases as they look in mid-climb: black, with a few values set."""
     generator = torch.Generator().manual_seed(0)
-    images = job.blank(rows)
+    images = job.model.blank(rows)
     values = images[0].numel()
     count = max(values // 500, min(values, 32))
     index = torch.randint(values, (rows, count), generator=generator, device="cpu")
@@ -48,7 +48,7 @@ def extreme_images(job: Job) -> Tensor:
 
 
 def probe_targets(job: Job, rows: int) -> Tensor:
-    return torch.arange(rows, device=job.device) % job.classifier.num_classes
+    return torch.arange(rows, device=job.device) % job.model.classifier.num_classes
 
 
 def nothing_kept(rows: int, device: torch.device) -> Kept:
@@ -56,34 +56,35 @@ def nothing_kept(rows: int, device: torch.device) -> Kept:
     return Kept(none, none, torch.zeros(rows, dtype=torch.float32, device=device))
 
 
-def check(job: Job, evaluator: Evaluator, precision: str, proposals: int) -> float:
+def check(job: Job, evaluator: EditEvaluator, precision: str, proposals: int) -> float:
     """Raise unless the evaluator follows the plain model through accepted changes. Return its lost gain."""
     rows = min(evaluator.wave_size, max(proposals // 2, 1))
     images, targets = probe_images(job, rows), probe_targets(job, rows)
     rounds = max(proposals // rows, 2)
     index, value = _proposals(job, rows, rounds)
-    logits, truth = [evaluator.begin(images, targets).double().clone()], [job.plain_logits(images).double()]
+    logits = [evaluator.begin(images, targets).double().clone()]
+    truth = [job.plain_logits(images).double()]
     for place, new in zip(index, value, strict=True):
         logits.append(evaluator.query(place[None], new[None]).double().clone())
         swap_(images, place, new)
         evaluator.commit(Kept(torch.zeros_like(place), place, new))
         truth.append(job.plain_logits(images).double())
-    job.probe_queries += 2 * (rounds + 1) * rows
+    job.model.probe_queries += 2 * (rounds + 1) * rows
     ours, true = (torch.stack(steps).nan_to_num(0, 0, 0) for steps in (logits, truth))
-    require_close(ours, true, precision)
+    require_close(ours, true, evaluator.tolerance or TOLERANCE[precision.removesuffix("+fp32")])
     gain, true_gain = (target_odds(z.flatten(0, 1), targets)[0].view(-1, rows).diff(dim=0) for z in (ours, true))
     return lost_gain(gain, true_gain)
 
 
-def require_close(logits: Tensor, truth: Tensor, precision: str) -> None:
+def require_close(logits: Tensor, truth: Tensor, tolerance: float) -> None:
     error = float((logits - truth).norm() / truth.norm().clamp(min=1e-30))
-    if not error <= _TOLERANCE[precision]:
+    if not error <= tolerance:
         raise SpoofError(f"its logits differ from the plain model's by {error:.2g} of their size")
 
 
-def measure_rate(job: Job, evaluator: Evaluator, most_rows: int | None = None) -> float:
+def measure_rate(job: Job, evaluator: EditEvaluator) -> float:
     """Queries per second that a climb can expect."""
-    rows = min(evaluator.wave_size, most_rows or evaluator.wave_size)
+    rows = min(evaluator.wave_size, evaluator.rows_to_time or evaluator.wave_size)
     evaluator.begin(probe_images(job, rows), probe_targets(job, rows))
     depth = evaluator.depth(torch.ones(rows, dtype=torch.bool, device="cpu"), USUAL_ACCEPTANCE)
     index, value = _proposals(job, rows, depth)
@@ -100,7 +101,7 @@ def measure_rate(job: Job, evaluator: Evaluator, most_rows: int | None = None) -
         began = clock(job.device)
         replay()
         times.append(clock(job.device) - began)
-    job.probe_queries += rows + (passes + len(times)) * index.numel()
+    job.model.probe_queries += rows + (passes + len(times)) * index.numel()
     return rows * steps_gained(depth, USUAL_ACCEPTANCE) / min(times)
 
 
@@ -112,4 +113,4 @@ def clock(device: torch.device) -> float:
 
 def _proposals(job: Job, rows: int, depth: int) -> tuple[Tensor, Tensor]:
     first = torch.zeros(rows, dtype=torch.int64, device=job.device)
-    return draw(make_streams(job.classifier.input_shape, first, 0, 256), first, first + depth, depth)
+    return draw(make_streams(job.model.classifier.input_shape, first, 0, 256), first, first + depth, depth)

@@ -1,65 +1,92 @@
-"""The seam between the climb and whatever scores its proposals."""
+"""The seam between the attacks and the model: each kind of evaluator that a back end can give."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
-from ..integers import ceil_div
 from ..kernels.climb.advance import Kept
 
-MAX_DEPTH = 64
-USUAL_ACCEPTANCE = 0.1  # for a depth that has to be fixed before the climb
+
+class Evaluator:
+    batch_size: int  # the most images in flight, which is halved if memory runs out
+    note = ""  # says more about the path
 
 
-class Evaluator(Protocol):
-    note: str  # says more about the path, or nothing
-    wave_size: int  # the most images that `begin` takes
-    burst: int  # steps between two looks at the climb from the host
-    capturable: bool  # whether a step may be recorded as a CUDA graph
+class WaveEvaluator(Evaluator):
+    wave_size: int  # the most climbs that it serves at once
 
+
+class PlainModel(WaveEvaluator):
+    batch_size = wave_size = 1
+
+    def __init__(self, classify: Callable[[Tensor], Tensor]) -> None:
+        self.classify = classify
+
+
+class EditEvaluator(WaveEvaluator, ABC):
+    """Scores changes of one value. The chooser checks it against the plain model, and times it."""
+
+    burst = 1  # steps between two looks at the climb from the host
+    capturable = False  # whether a step may be recorded as a CUDA graph
+    is_plain = False  # it calls the user's model as it is, so there is nothing to check
+    tolerance: float | None = None  # of that check, if tighter than its precision's
+    rows_to_time: int | None = None  # if fewer than a wave show its rate
+
+    @abstractmethod
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         """Take up a wave of images in [0, 1], each with the class that it climbs, and return their logits.
 
         The images are lent: the climb writes each accepted change into them before `commit`.
         """
 
+    @abstractmethod
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         """How many proposals to score at once for each row. Rows not marked as `climbing` stay idle."""
 
+    @abstractmethod
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         """Logits (depth·rows, classes) for proposals (depth, rows), each made alone. Index −1 is idle."""
 
+    @abstractmethod
     def commit(self, kept: Kept) -> None:
         """Keep these proposals of the last query, and forget the others."""
 
 
-class Screen(Protocol):
-    """Guesses which proposals will gain, from the model's gradients. Unlike an evaluator, it may be wrong."""
+class ImageEvaluator(EditEvaluator):
+    """Also scores whole images."""
 
-    wave_size: int
+    inputs: Tensor  # `batch_size` normalised images, in the model's own layout and type, for the caller to fill
 
+    @abstractmethod
+    def score_inputs(self, count: int) -> Tensor:
+        """The logits of the first `count` inputs, valid until the next call."""
+
+    @abstractmethod
+    def logits(self, images: Tensor) -> Tensor:
+        """In fp32 and on the job's device, for any number of images in [0, 1]."""
+
+
+class Screen(WaveEvaluator, ABC):
+    """Guesses which proposals will gain, from the model's gradients. Unlike the others, it may be wrong."""
+
+    @abstractmethod
     def begin(self, rows: int) -> None: ...
 
+    @abstractmethod
     def score(self, images: Tensor) -> Tensor:
         """The real model's logits, which can be differentiated."""
 
+    @abstractmethod
     def adopt(self, score: Tensor, chosen: Tensor, rows: Tensor) -> None:
         """Make the `chosen` of the images just scored, with this score, the current ones of these rows."""
 
+    @abstractmethod
     def estimate(self, index: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """For proposals (rows, count): each one's likely gain, and a region in which changes disturb each other."""
 
 
-def steps_gained(depth: int, acceptance: float) -> float:
-    """The expected progress of a row that scores `depth` proposals and stops at the first accepted."""
-    return (1 - (1 - acceptance) ** depth) / acceptance
-
-
-def best_depth(rows: int, acceptance: float, overhead: float, limit: int) -> int:
-    """The depth with most progress per cost, where a pass costs `overhead` images beyond its own."""
-    depths = range(1, max(limit, 1) + 1)
-    return max(depths, key=lambda depth: steps_gained(depth, acceptance) / (overhead + rows * depth))
-
-
-def even_wave_size(rows: int, limit: int) -> int:
-    return ceil_div(rows, ceil_div(rows, max(limit, 1)))
+class GradientEvaluator(Evaluator, ABC):
+    @abstractmethod
+    def __call__(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The logits, and a function, for one call, from a gradient by them to the gradient by the images."""

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import cause_of
 from ..logs import logger
-from .protocol import Evaluator
+from .protocol import EditEvaluator
 
 _WARM_UP = 3  # steps that compile kernels and let cuDNN plan, which a capture cannot do
 
@@ -22,7 +22,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class Replay[Output]:
     """`step` must keep its state in tensors that it updates in place. Its Python code runs only the first few times."""
 
-    def __init__(self, step: Callable[[], Output], evaluator: Evaluator) -> None:
+    def __init__(self, step: Callable[[], Output], evaluator: EditEvaluator) -> None:
         self._step, self._evaluator = step, evaluator
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 0

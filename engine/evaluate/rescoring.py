@@ -1,5 +1,7 @@
 """Decide the clear cases in a cheap precision, and score the near-ties again in fp32."""
 
+import dataclasses
+import functools
 import math
 
 import torch
@@ -8,25 +10,30 @@ from torch import Tensor
 from ..kernels.climb.advance import Kept
 from ..kernels.climb.odds import target_odds
 from ..kernels.climb.swap import swap_
+from ..models.confidence import SOFTMAX
 from ..models.modes import arithmetic
+from .backend import Backend
 from .job import Job
-from .protocol import Evaluator
+from .protocol import EditEvaluator
 from .replay import Replay
 
+RESCORED = {"fp16+fp32": "fp16", "tf32+fp32": "tf32"}  # with the precision that decides the clear cases
 _SAMPLE = 64  # proposals that are scored both ways, in each slice, before the cheap gain is trusted
 _MARGIN = 4  # in root mean square errors of the cheap gain
 _TIE_BREAK = 1e-9  # far above the rounding of the log-odds in fp64, so that no gain never passes for some
 
 
-class RescoringEvaluator:
-    """Its logits are the cheap path's or the plain model's, with the target's moved to show the gain as best known."""
+class RescoringEvaluator(EditEvaluator):
+    """Its logits are the cheap path's or the plain model's, with the target's moved to show the gain as best known.
 
-    capturable, burst = False, 1  # the host must see which are near-ties
+    Its steps are not captured, since the host must see which are near-ties.
+    """
+
     _proposals: tuple[Tensor, Tensor]  # what the cheap path's graph reads
 
-    def __init__(self, job: Job, cheap: Evaluator, tf32: bool) -> None:
+    def __init__(self, job: Job, cheap: EditEvaluator, tf32: bool) -> None:
         self._job, self._cheap, self._tf32 = job, cheap, tf32
-        self.wave_size = cheap.wave_size
+        self.wave_size, self.batch_size = cheap.wave_size, cheap.batch_size
         self.note = ", ".join(filter(None, [cheap.note, "near-ties scored again in fp32"]))
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
@@ -71,8 +78,8 @@ class RescoringEvaluator:
 
     def _cheap_logits(self, index: Tensor, value: Tensor) -> Tensor:
         if self._replay is None or self._proposals[0].shape != index.shape:
-            cheap, proposals = self._cheap, (index.clone(), value.clone())
-            self._proposals, self._replay = proposals, Replay(lambda: cheap.query(*proposals), cheap)
+            self._proposals = index.clone(), value.clone()
+            self._replay = Replay(functools.partial(self._cheap.query, *self._proposals), self._cheap)
         self._proposals[0].copy_(index)
         self._proposals[1].copy_(value)
         with arithmetic(index.device, self._tf32):
@@ -88,3 +95,31 @@ class RescoringEvaluator:
         self._squared_error += float((changed - current - cheap_gain).nan_to_num(0, 0, 0).square().sum())
         self._compared += len(slots)
         return logits[: len(rows)], changed - current
+
+
+def with_rescoring(backend: Backend[EditEvaluator]) -> Backend[EditEvaluator]:
+    """The back end, with the `RESCORED` precisions too."""
+
+    def build(job: Job, precision: str) -> EditEvaluator:
+        if not (cheap := RESCORED.get(precision)):
+            return backend.build(job, precision)
+        with arithmetic(job.device, tf32=cheap == "tf32"):
+            return RescoringEvaluator(job, backend.build(job, cheap), cheap == "tf32")
+
+    def refusal(job: Job, precision: str) -> str | None:
+        if precision in RESCORED and not _can_rescore(job):
+            return f"precision {precision} is for SPOOF on a softmax: not for sigmoids or an objective"
+        return backend.refusal(job, precision)
+
+    def automatic(job: Job, precision: str) -> bool:
+        return backend.automatic(job, RESCORED.get(precision, precision))
+
+    def precisions(job: Job) -> list[str]:
+        own = backend.precisions(job)
+        return [*own, *RESCORED] if own == ["fp16"] and _can_rescore(job) else own
+
+    return dataclasses.replace(backend, build=build, refusal=refusal, automatic=automatic, precisions=precisions)
+
+
+def _can_rescore(job: Job) -> bool:
+    return job.model.classifier.activation == SOFTMAX and not job.has_objective

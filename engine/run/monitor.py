@@ -10,16 +10,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from tqdm.std import TqdmDefaultWriteLock  # type: ignore[attr-defined]
 
-Metrics = dict[str, float]
-Callback = Callable[[Metrics], object]
+from .options import Metrics, RunOptions
 
 _REFRESH_SECONDS = 0.25
 
 
 class Status(NamedTuple):
-    queries: int  # made so far
+    done: int
     remaining: int
-    confidence: Tensor  # of each target; NaN until it has begun
+    confidence: Tensor | None = None  # of each target; NaN until it has begun
+    unit: str = "queries"
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -45,24 +45,20 @@ def progress_bar(progress: bool | None, total: int, initial: int = 0, unit: str 
 
 
 class Monitor:
-    def __init__(
-        self, status: Callable[[], Status], progress: bool | None, callback: Callback | None, every: float
-    ) -> None:
-        self._status, self._callback, self._every = status, callback, every
-        self._queries_before, remaining, _ = status()
-        self._bar = progress_bar(progress, self._queries_before + remaining, self._queries_before)
-        self._began = time.perf_counter()
-        self._next_refresh, self._next_call = self._began, self._began + every
+    def __init__(self, status: Callable[[], Status], options: RunOptions, leads: bool) -> None:
+        self._status, self._every = status, options["callback_every"]
+        self._callback = options["callback"] if leads else None
+        self._done_before, remaining, _, unit = status()
+        self._bar = progress_bar(leads and options["progress"], self._done_before + remaining, self._done_before, unit)
+        self._began = self._next_refresh = time.perf_counter()
+        self._next_call = self._began + self._every
 
     def look(self, last: bool = False) -> bool:
         """Whether the callback asks to stop. Cheap to call often: the status is read only when it is due."""
         now = time.perf_counter()
         if not self._bar.disable and (last or now >= self._next_refresh):
             self._next_refresh = now + _REFRESH_SECONDS
-            queries, remaining, confidence = self._status()
-            self._bar.total = queries + remaining
-            self._bar.set_postfix_str(f"median confidence {confidence.nanquantile(0.5):.2%}", refresh=False)
-            self._bar.update(queries - self._bar.n)
+            self._show(self._status())
         if self._callback is None or not (last or now >= self._next_call):
             return False
         self._next_call = now + self._every
@@ -74,14 +70,23 @@ class Monitor:
     def close(self) -> None:
         self._bar.close()
 
+    def _show(self, status: Status) -> None:
+        if self._bar.unit.strip() != status.unit:
+            self._bar.unit = f" {status.unit}"
+            self._bar.reset()
+        self._bar.total = status.done + status.remaining
+        if status.confidence is not None:
+            self._bar.set_postfix_str(f"median confidence {status.confidence.nanquantile(0.5):.2%}", refresh=False)
+        self._bar.update(status.done - self._bar.n)
+
     def _metrics(self) -> Metrics:
-        queries, remaining, confidence = self._status()
+        done, remaining, confidence, unit = self._status()
         seconds = time.perf_counter() - self._began  # after the status, which waits for the device
-        return {
-            "queries": queries,
-            "queries_left": remaining,
-            "seconds": seconds,
-            "queries_per_second": (queries - self._queries_before) / seconds,
+        metrics = {unit: done, f"{unit}_left": remaining, "seconds": seconds}
+        metrics[f"{unit}_per_second"] = (done - self._done_before) / seconds
+        if confidence is None:
+            return metrics
+        return metrics | {
             "targets_begun": int((~confidence.isnan()).sum()),
             "median_confidence": float(confidence.nanquantile(0.5)),
             "mean_confidence": float(confidence.nanmean()),

@@ -34,8 +34,13 @@ def scores_record(classifier: Classifier) -> dict[str, Any]:
     }
 
 
-def name_of(function: object) -> str | None:
-    return None if function is None else getattr(function, "__name__", type(function).__name__)
+def model_settings(classifier: Classifier, described: dict[str, Any], number: int | None = None) -> dict[str, Any]:
+    """What a checkpoint must match, under names that read in an error. Of several models, each has a `number`."""
+    whose = f"model {number}'s" if number else "the model's"
+    settings = {f"{whose} {name}" if number else name: value for name, value in described.items() if name != "name"}
+    settings[f"{whose} output"] = {"sample": classifier.sample_scores}  # all that 0.2.0 kept
+    settings[f"{whose} scores"] = {"signature": classifier.signature}  # code is in no hash
+    return settings
 
 
 def _processor() -> str:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 class HeldSignals:
-    def __init__(self, *numbers: signal.Signals) -> None:
+    def __init__(self, numbers: list[signal.Signals]) -> None:
         # Python gives signals to the main thread only. One that the host program ignores stays ignored.
         main = threading.current_thread() is threading.main_thread()
         self._numbers = [n for n in numbers if main and signal.getsignal(n) not in (signal.SIG_IGN, None)]

@@ -13,6 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..errors import SpoofError
+from ..models.modes import CPU, resolve_device
 from .checkpoint import differences
 
 Message = dict[str, Tensor]
@@ -21,11 +22,15 @@ Message = dict[str, Tensor]
 class Workers:
     """This process alone, unless `distributed`."""
 
-    def __init__(self, distributed: bool, device: torch.device) -> None:
+    def __init__(self, distributed: bool = False, device: torch.device = CPU) -> None:
         if distributed and not dist.is_initialized():
             raise SpoofError("distributed=True needs torch.distributed.init_process_group to be called first")
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        self._device = device if distributed and dist.get_backend() == "nccl" else torch.device("cpu")
+        self.leads = self.rank == 0
+        self._device = device if distributed and dist.get_backend() == "nccl" else CPU
+
+    def share_of(self, rows: Tensor) -> Tensor:
+        return rows[self.rank :: self.count]
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every worker's tensor. All must have one shape."""
@@ -59,17 +64,17 @@ class Workers:
             return message, notes
         data = _as_tensor(save({**message, "notes": _as_tensor(json.dumps(notes).encode())})).to(self._device)
         size = int(self.gather(torch.tensor(len(data), device="cpu"))[0])
-        data = data if self.rank == 0 else data.new_empty(size)
+        data = data if self.leads else data.new_empty(size)
         dist.broadcast(data, 0)
         shared = load(data.cpu().numpy().tobytes())
         return shared, json.loads(shared.pop("notes").numpy().tobytes())
 
 
 @contextlib.contextmanager
-def launched(device: str | None) -> Iterator[bool]:
-    """Join the other workers if torchrun started several, and tell whether it did."""
+def launched(device: str | None) -> Iterator[Workers]:
+    """Join the other workers, if torchrun started several."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield False
+        yield Workers()
         return
     on_gpu = torch.cuda.is_available() if device is None else device.startswith("cuda")
     if on_gpu:
@@ -79,7 +84,7 @@ def launched(device: str | None) -> Iterator[bool]:
         torch.cuda.set_device(local)
     # One worker may retrain, or run CW, for hours while the others wait. torchrun ends them all if one dies.
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(days=7))
-    yield True
+    yield Workers(True, resolve_device(device))
     # Not after an error, when these could wait for a worker that is gone.
     dist.barrier()  # a worker that exits straight after an exchange can abort, and end the first as it saves
     dist.destroy_process_group()

@@ -16,21 +16,22 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from ..attacks.spoof.algorithm import spoof
+from ..attacks.spoof.attack import spoof
 from ..errors import SpoofError, cause_of
-from ..evaluate.choose import BACKENDS
 from ..evaluate.job import Job
+from ..evaluate.placed import PlacedModel
 from ..evaluate.probe import clock
+from ..evaluate.tables import EDITS
 from ..integers import whole_number
 from ..logs import logger
 from ..models.classifier import Classifier, summarise_model
 from ..models.modes import arithmetic, isolated, resolve_device
-from ..run.monitor import Metrics
+from ..run.options import Metrics, with_defaults
 from ..run.record import environment
 from .peers import passes_of
 
 PEERS = ("loop", "bare-compile", "bare-onnx")
-USUAL_ROWS = (*PEERS, *reversed(BACKENDS))
+USUAL_ROWS = (*PEERS, *(backend.name for backend in reversed(EDITS.backends)), "auto")
 ROWS = (*USUAL_ROWS, "screened")  # which counts proposals, not queries
 _WINDOWS = 5  # a row's time is cut into these, to show the spread
 _LATE_CLIMBS = 4
@@ -50,9 +51,11 @@ class Setup:
 def bench(setup: Setup, rows: Sequence[str] | None = None) -> dict[str, Any]:
     if unknown := set(rows or ()) - set(ROWS):
         raise SpoofError(f"the rows are {', '.join(ROWS)}, not {', '.join(sorted(unknown))}")
+    with_defaults({"batch_size": setup.batch_size}, "bench")
     if not setup.seconds > 0:
         raise SpoofError(f"seconds must be above 0, not {setup.seconds}")
-    device, classifier = resolve_device(setup.device), Classifier(**setup.classifier)
+    device = resolve_device(setup.device)
+    classifier = Classifier(**setup.classifier)
     classes = len(classifier.natural_labels)
     usual = min(classes, 1000 if device.type == "cuda" else 128)
     count = usual if setup.targets is None else whole_number("targets", setup.targets, 1, 100_000)
@@ -97,25 +100,12 @@ def format_report(report: dict[str, Any]) -> str:
         for row in rows
     ]  # fmt: skip
     titles = {"early": "queries/s (range)", "late": f"after step {report['after']}"}
-    headers = [
-        "",
-        "path",
-        *(text for phase in phases for text in (titles[phase], "vs bare")),
-        "warm-up s",
-        "peak GB",
-    ]
+    speeds = [text for phase in phases for text in (titles[phase], "vs bare")]
+    body = tabulate(table, ["", "path", *speeds, "warm-up s", "peak GB"], disable_numparse=True)
     notes = [f"{row['row']}: {row.get('skipped') or row['reason']}" for row in report["rows"]
              if "skipped" in row or row["row"] == "auto"]  # fmt: skip
     machine = f"{report['hardware']}, {report['threads']} threads, {report['targets']:,} targets"
-    return "\n".join(
-        [
-            summarise_model(report["model"]),
-            machine,
-            "",
-            tabulate(table, headers, disable_numparse=True),
-            *notes,
-        ]
-    )
+    return "\n".join([summarise_model(report["model"]), machine, "", body, *notes])
 
 
 def time_passes(run: Callable[[], object], size: int, seconds: float, device: torch.device) -> dict[str, float]:
@@ -139,7 +129,8 @@ def _rates(marks: list[tuple[float, float]]) -> dict[str, float]:
 
 def _measure(name: str, setup: Setup, starts: dict[str, dict[str, Any]], threads: int) -> dict[str, Any]:
     torch.set_num_threads(threads)
-    device, classifier = resolve_device(setup.device), Classifier(**setup.classifier)
+    device = resolve_device(setup.device)
+    classifier = Classifier(**setup.classifier)
     try:
         row = _peer(name, classifier, setup, device) if name in PEERS else _ours(name, classifier, setup, starts)
     except Exception as error:  # one row's failure must not cost the others
@@ -162,7 +153,8 @@ def _peer(name: str, classifier: Classifier, setup: Setup, device: torch.device)
     precision = "fp32" if name == "loop" else usual if asked in ("auto", "fp8") else asked
     began = time.perf_counter()
     with isolated(), arithmetic(device, tf32=precision == "tf32"):
-        passes = passes_of(name, Job(classifier, device, setup.targets or 1, 1, setup.batch_size), precision)
+        job = Job(PlacedModel(classifier, device), setup.targets or 1, 1, setup.batch_size)
+        passes = passes_of(name, job, precision)
         warm_up = time.perf_counter() - began
         trials = {size: time_passes(run, size, setup.seconds / 5, device)["rate"] for size, run in passes.items()}
         size = max(trials, key=trials.__getitem__)

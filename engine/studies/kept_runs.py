@@ -10,11 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..attacks.map_elites.cppn import cppn_fool
 from ..attacks.map_elites.direct import direct_fool
-from ..attacks.spoof.algorithm import spoof
+from ..attacks.spoof.attack import spoof
 from ..errors import SpoofError
 from ..logs import logger
 from ..models.classifier import Classifier
@@ -71,7 +69,7 @@ def keep_run(
     """Run or resume it, unless it is finished."""
     checkpoint = Checkpoint(folder)
     if workers.share({}, is_finished(checkpoint.folder))[1]:
-        if workers.rank == 0:
+        if workers.leads:
             kept = Result.load(checkpoint.folder)
             if not computes_the_same(kept.config, scores_record(classifier)):
                 raise SpoofError(
@@ -81,14 +79,10 @@ def keep_run(
             mend_views(checkpoint.folder, kept)
         return
     result = run_whole(attack, classifier, checkpoint=checkpoint, **options)
-    if workers.rank == 0:
+    if workers.leads:
         with checkpoint:
             result.save(checkpoint.folder, overwrite=True)
             (checkpoint.folder / CHECKPOINT_FILE).unlink(missing_ok=True)  # as large as the result, and of no more use
-
-
-def alone() -> Workers:
-    return Workers(False, torch.device("cpu"))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What the benchmark measures our back ends against."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from ..evaluate.job import Job
 from ..evaluate.probe import probe_images
-from ..evaluate.runtimes import DTYPES, RUNTIMES
+from ..evaluate.runtimes import DTYPES, CompiledRuntime, EagerRuntime, OnnxRuntime, Runtime
 from ..pixels import cast_values
+
+_RUNTIMES: dict[str, type[Runtime]] = {"eager": EagerRuntime, "compile": CompiledRuntime, "onnx": OnnxRuntime}
 
 # A peer is one pass to repeat, for each batch size worth trying.
 Passes = dict[int, Callable[[], object]]
@@ -16,11 +19,11 @@ Passes = dict[int, Callable[[], object]]
 
 def plain_loop(job: Job, size: int) -> Callable[[], object]:
     """The paper's batched loop as one would first write it: copy, change, normalise, classify, select."""
-    images, rows = job.blank(size), torch.arange(size, device=job.device)
-    targets = rows % job.classifier.num_classes
+    images, rows = job.model.blank(size), torch.arange(size, device=job.device)
+    targets = rows % job.model.classifier.num_classes
 
     def confidence(batch: Tensor) -> Tensor:
-        logits: Tensor = job.network(job.classifier.normalise(batch))
+        logits: Tensor = job.model.network(job.model.classifier.normalise(batch))
         return logits.softmax(1)[rows, targets]
 
     best = confidence(images)
@@ -37,15 +40,15 @@ def plain_loop(job: Job, size: int) -> Callable[[], object]:
 
 
 def passes_of(peer: str, job: Job, precision: str) -> Passes:
-    usual = job.batch_size or job.dense_batch(DTYPES[precision])
+    usual = job.dense_batch(DTYPES[precision])
     on_gpu = job.device.type == "cuda"
     if peer == "loop":
-        size = min(job.rows, job.batch_size or job.dense_batch(torch.float32))
+        size = min(job.rows, job.dense_batch())
         return {size: plain_loop(job, size)}
     backend = peer.removeprefix("bare-")
     one_size = on_gpu or job.batch_size or backend == "compile"
     sizes = [min(usual, job.rows) if on_gpu else usual] if one_size else [max(usual // 2, 1), usual, 2 * usual]
-    runtime = RUNTIMES[backend](job, precision, max(sizes))
-    images = job.classifier.normalise(probe_images(job, len(runtime.batch)))
+    runtime = _RUNTIMES[backend](job, precision, max(sizes))
+    images = job.model.classifier.normalise(probe_images(job, len(runtime.batch)))
     runtime.batch.copy_(cast_values(images, runtime.batch.dtype))
-    return {size: lambda size=size: runtime(size) for size in sizes}  # type: ignore[misc]
+    return {size: functools.partial(runtime, size) for size in sizes}

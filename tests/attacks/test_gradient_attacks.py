@@ -14,9 +14,11 @@ from torch import nn
 
 import engine
 from engine import SpoofError
+from engine.evaluate.choose import choose
 from engine.evaluate.folding import folded
-from engine.evaluate.gradient import Gradient
+from engine.evaluate.gradient import gradient_backends
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.models.graph import GraphModel
 from engine.models.modes import CPU, isolated
 
@@ -120,7 +122,8 @@ def test_a_folded_graph_has_the_plain_models_gradient(build):
     )
     (truth,) = torch.autograd.grad(model(images.requires_grad_()), images, weights)
     with isolated():
-        logits, pull = Gradient(Job(model, CPU, 4, 1), images.detach(), "eager", "fp32")(images.detach())
+        choice = choose(gradient_backends(images.detach()), Job(PlacedModel(model, CPU), 4, 1), "eager", "fp32")
+        logits, pull = choice.evaluator(images.detach())
         torch.testing.assert_close((logits, pull(weights)), (model(images.detach()), truth), rtol=1e-3, atol=1e-4)
 
 

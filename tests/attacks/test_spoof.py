@@ -1,5 +1,7 @@
+import functools
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +11,11 @@ from networks import Apply, small_classifier, small_cnn
 from torch import nn
 
 import engine
-from engine.attacks.spoof import state as ledger
-from engine.evaluate import choose, runtimes
+from engine.attacks.spoof import state as spoof_state
+from engine.evaluate import runtimes
+from engine.evaluate.delta.backend import DELTA
+from engine.evaluate.dense import EAGER, ONNX, DenseEvaluator
+from engine.evaluate.tables import EDITS
 from engine.kernels.pixel import log_odds, mutate_, propose, select_
 
 TARGETS = [4, 1, 1, 0, 5]
@@ -23,7 +28,7 @@ def classifier():
 
 @pytest.fixture(autouse=True)
 def short_slices(monkeypatch):
-    monkeypatch.setattr(ledger, "SLICE", 64)
+    monkeypatch.setattr(spoof_state, "SLICE", 64)
 
 
 def run(classifier, T=150, **options):
@@ -196,17 +201,19 @@ def test_low_precision_still_reports_the_fp32_models_confidence(classifier):
     torch.testing.assert_close(result.logits, classifier(result.images))
 
 
-def test_a_wrong_fast_path_is_refused_by_name_and_passed_over_by_auto(classifier, monkeypatch):
-    def wrong(job, precision, capacity):
-        runtime = runtimes.EagerRuntime(job, precision, capacity)
-        runtime.network = lambda images: 1.01 * job.network(images)
-        return runtime
+def offer_beside_eager(monkeypatch, rival):
+    eager_and_rival = (EAGER, replace(rival, objection=lambda job, rates: None))
+    monkeypatch.setattr("engine.attacks.spoof.attack.EDITS", replace(EDITS, backends=eager_and_rival))
 
-    monkeypatch.setitem(runtimes.RUNTIMES, "onnx", wrong)
+
+def test_a_wrong_fast_path_is_refused_by_name_and_passed_over_by_auto(classifier, monkeypatch):
+    class Wrong(runtimes.EagerRuntime):
+        def __call__(self, count):
+            return 1.01 * super().__call__(count)
+
+    offer_beside_eager(monkeypatch, replace(ONNX, build=functools.partial(DenseEvaluator, Wrong)))
     with pytest.raises(engine.SpoofError, match="differ from the plain model's"):
         run(classifier, backend="onnx")
-    monkeypatch.setattr(choose, "_candidates", lambda *_: ["onnx"])
-    monkeypatch.setattr(choose, "_setup_seconds", lambda *_: 0)
     config = run(classifier, 2000).config
     assert config["backend"] == "eager"
     assert "onnx fp32 cannot run" in config["backend_reason"]
@@ -215,8 +222,7 @@ def test_a_wrong_fast_path_is_refused_by_name_and_passed_over_by_auto(classifier
 def test_a_model_that_cannot_be_exported_takes_a_dense_back_end(monkeypatch):
     model = Apply(lambda x, cnn: cnn(x if x.max().item() < 9 else -x), small_cnn())
     classifier = engine.Classifier(model, (3, 12, 10))
-    monkeypatch.setattr(choose, "_candidates", lambda *_: ["delta"])
-    monkeypatch.setattr(choose, "_setup_seconds", lambda *_: 0)
+    offer_beside_eager(monkeypatch, DELTA)
     config = run(classifier, 2000).config
     assert config["backend"] == "eager"
     assert "delta fp32 cannot run" in config["backend_reason"]

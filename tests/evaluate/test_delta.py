@@ -17,6 +17,7 @@ from engine.evaluate.delta.plan import Kind
 from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.delta.reference import ReferenceExecutor
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.evaluate.probe import probe_targets
 from engine.kernels.climb.advance import Kept
 from engine.kernels.climb.swap import swap_reference_
@@ -28,15 +29,15 @@ ROWS, DEPTH = 3, 3
 
 def planned(model, shape, device=CPU):
     classifier = engine.Classifier(model, shape, [0.3] * shape[0], [0.4] * shape[0], outputs="logits")
-    job = Job(classifier, device, ROWS, 1, speculation=DEPTH)
+    job = Job(PlacedModel(classifier, device), ROWS, 1, speculation=DEPTH)
     with isolated():
-        return job, make_plan(job.program, classifier.mean, classifier.std)
+        return job, make_plan(job.model.graph, classifier.mean, classifier.std)
 
 
 @torch.no_grad()
 def assert_follows_the_model(job, evaluator, rounds=4, share=1e-4):
     """Through queries and commits. The first round changes corners and borders, and has an idle slot."""
-    classifier, device, (channels, height, width) = job.classifier, job.device, job.classifier.input_shape
+    classifier, device, (channels, height, width) = job.model.classifier, job.device, job.model.classifier.input_shape
     network, last = classifier.network(CPU, torch.float64), channels * height * width - 1
     images = (torch.rand(ROWS, channels, height, width) * (torch.rand(ROWS, 1, height, width) < 0.6)).to(device)
 

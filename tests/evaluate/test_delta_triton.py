@@ -70,7 +70,7 @@ def test_whole_climbs_match_the_reference(name, gpu, monkeypatch):
 
 def test_bases_that_do_not_fit_are_taken_in_waves(gpu, monkeypatch):
     classifier = engine.Classifier(with_head(SHAPE, nn.Conv2d(3, 4, 3, 3), nn.ReLU()), SHAPE)
-    monkeypatch.setattr("engine.evaluate.gpu_waves.free_room", lambda _: 5000)
+    monkeypatch.setattr("engine.evaluate.waves.free_room", lambda _: 5000)
     result = engine.spoof(classifier, 5, backend="delta", precision="fp32", device=gpu)
     assert 1 <= result.config["wave_size"] < 5
     assert_same_climbs(result, reference_run(classifier, 5), classifier)
@@ -87,10 +87,10 @@ def test_changes_too_small_for_an_fp16_base_still_add_up(gpu):
     job, plan = planned(with_head((1, 1, 1), nn.Conv2d(1, 4, 1), nn.ReLU()), (1, 1, 1), gpu)
     executor = delta.DeltaEvaluator(job, plan, "fp16").executor
     (stage,) = (stage for stage in executor.buffers if stage.gate is not None)
-    executor.rebuild(job.blank(1) + 0.9)
+    executor.rebuild(job.model.blank(1) + 0.9)
     for _ in range(20):
         executor.propagate(torch.zeros(1, 1, dtype=torch.int64, device=gpu), torch.full((1, 1), 1e-4, device=gpu))
         executor.commit(torch.zeros(1, dtype=torch.int64, device=gpu))
     added_up = stage.gate[0].float() + stage.remainder[0]
-    executor.rebuild(job.blank(1) + 0.902)
+    executor.rebuild(job.model.blank(1) + 0.902)
     torch.testing.assert_close(added_up, stage.gate[0].float() + stage.remainder[0], rtol=2e-5, atol=0)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,8 +60,8 @@ def test_a_long_job_tunes_once_and_a_short_one_never(bottleneck, cache, monkeypa
         timed.append(work)
         return 1 / len(timed)  # the last setting always wins
 
-    def choices():
-        executor = DeltaEvaluator(job, plan, "fp16").executor
+    def choices(steps=1):
+        executor = DeltaEvaluator(replace(job, steps=steps), plan, "fp16").executor
         return {
             executor.tilings[n] for n in executor.tilings if executor.buffers[n].gate is not None
         }, executor.buffers[min(executor.recomputable)].journal is not None
@@ -68,11 +69,10 @@ def test_a_long_job_tunes_once_and_a_short_one_never(bottleneck, cache, monkeypa
     monkeypatch.setattr(gpu_tuning, "seconds_of", seconds_of)
     assert choices() == ({tilings[0]}, False)
     assert not timed
-    job.steps = 10**7
-    assert choices() == ({tilings[-1]}, True)
+    assert choices(10**7) == ({tilings[-1]}, True)
     count = len(timed)
-    for job.steps in (10**7, 1):
-        assert choices() == ({tilings[-1]}, True)
+    for steps in (10**7, 1):
+        assert choices(steps) == ({tilings[-1]}, True)
     assert len(timed) == count
     (file,) = cache.iterdir()
     for damaged in ("{", "[1]", json.dumps(dict.fromkeys(json.loads(file.read_text()), "another version's"))):
@@ -109,6 +109,6 @@ def test_the_tuner_stops_when_its_time_is_spent(bottleneck, cache, monkeypatch):
 @torch.no_grad()
 def test_each_layer_gets_its_floors(gpu):
     job, _ = planned(with_head(SHAPE, nn.Conv2d(3, 4, 3, 3), nn.ReLU()), SHAPE, gpu)
-    table, ratio = tune_and_profile(job.classifier, gpu, "fp16", rows=2, size=64, repeats=1)
+    table, ratio = tune_and_profile(job.model.classifier, gpu, "fp16", rows=2, size=64, repeats=1)
     assert table.count("convolution") == 2
     assert ratio > 0

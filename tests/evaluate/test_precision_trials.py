@@ -1,5 +1,7 @@
 """How `auto` settles on a precision on a GPU, and the scoring again of near-ties."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from agreement import accepted_steps
@@ -9,6 +11,8 @@ from torch import nn
 
 import engine
 from engine.evaluate import choose
+from engine.evaluate.rescoring import RescoringEvaluator
+from engine.evaluate.tables import EDITS
 from engine.kernels.pixel import log_odds
 
 
@@ -20,11 +24,10 @@ def named(evaluator):
 def test_auto_checks_and_times_the_delta_path_before_relying_on_it(gpu, monkeypatch):
     checked, rates = [], {"DenseEvaluator": 100.0, "DeltaEvaluator": 900.0}
     monkeypatch.setattr(choose, "check", lambda job, evaluator, *_, **__: checked.append(named(evaluator)) or 0.0)
-    monkeypatch.setattr(choose, "measure_rate", lambda job, evaluator, _: rates[named(evaluator)])
-    monkeypatch.setattr(choose, "_PROMISING", 0)
+    monkeypatch.setattr(choose, "measure_rate", lambda job, evaluator: rates[named(evaluator)])
+    monkeypatch.setattr("engine.evaluate.delta.backend._PROMISING", 0)
     job, _ = planned(NETWORKS["residual"](), SHAPE, gpu)
-    job.steps = 10_000
-    assert choose.choose(job, "auto", "auto").route == ("delta", "fp16")
+    assert choose.choose(EDITS, replace(job, steps=10_000), "auto", "auto").route == ("delta", "fp16")
     assert "DeltaEvaluator" in checked
 
 
@@ -42,8 +45,7 @@ def test_auto_checks_and_times_the_delta_path_before_relying_on_it(gpu, monkeypa
 def test_a_precision_that_loses_gain_gives_way_to_the_next(failing, has_objective, expected, gpu, monkeypatch):
     monkeypatch.setattr(choose, "check", lambda job, evaluator, precision, proposals: 0.05 * (precision in failing))
     job, _ = planned(NETWORKS["residual"](), SHAPE, gpu)
-    job.has_objective = has_objective
-    choice = choose.choose(job, "eager", "auto")
+    choice = choose.choose(EDITS, replace(job, has_objective=has_objective), "eager", "auto")
     assert choice.route == ("eager", expected)
     assert choice.reason.count("loses 5.0% of the gain") == len(failing)
 
@@ -72,8 +74,8 @@ def test_scoring_near_ties_again_restores_the_fp32_decisions(gpu, monkeypatch):
 
 def test_clear_cases_are_not_scored_again(gpu, monkeypatch):
     classifier, rescored = engine.Classifier(NETWORKS["dense"](), SHAPE), []
-    exact = choose.RescoringEvaluator._exact
-    monkeypatch.setattr(choose.RescoringEvaluator, "_exact", lambda *given: rescored.extend(given[1]) or exact(*given))
+    exact = RescoringEvaluator._exact
+    monkeypatch.setattr(RescoringEvaluator, "_exact", lambda *given: rescored.extend(given[1]) or exact(*given))
     engine.spoof(classifier, 80, backend="eager", precision="tf32+fp32", speculation=4, device=gpu)
     assert 64 <= len(rescored) < 200
 

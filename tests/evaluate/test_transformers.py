@@ -11,9 +11,12 @@ import engine
 from engine.cli import main
 from engine.evaluate import choose
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.evaluate.screen.tokens import TokenScreen
+from engine.evaluate.tables import EDITS
 from engine.evaluate.vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
 from engine.evaluate.vit.gpu import HalfTokenEvaluator
+from engine.evaluate.vit.plan import make_token_plan
 from engine.kernels.pixel import log_odds, mutate_, propose
 from engine.models.modes import arithmetic, isolated
 
@@ -62,9 +65,12 @@ def vit():
 def test_each_librarys_transformer_is_planned_and_climbs_as_the_reference(name):
     classifier = classifier_of(name)
     with isolated():
-        job = Job(classifier, CPU, 3, 1, speculation=3)
-        assert (len(job.token_plan.blocks), job.token_plan.read) == (3, MODELS[name][1])
-        assert_follows_the_model(job, DenseTokenEvaluator(job, job.token_plan, "fp32"))
+        job = Job(PlacedModel(classifier, CPU), 3, 1, speculation=3)
+        assert (len(job.model.plan(make_token_plan).blocks), job.model.plan(make_token_plan).read) == (
+            3,
+            MODELS[name][1],
+        )
+        assert_follows_the_model(job, DenseTokenEvaluator(job, job.model.plan(make_token_plan), "fp32"))
     options = {"targets": [1, 5], "device": "cpu"}
     reference = engine.spoof(classifier, 80, backend="reference", **options)
     for precision, speculation in (("fp32", None), ("bf16", 1), ("bf16", 3)):
@@ -75,8 +81,8 @@ def test_each_librarys_transformer_is_planned_and_climbs_as_the_reference(name):
 
 def test_bf16_rounds_relative_to_the_difference(vit):
     with isolated():
-        job = Job(vit, CPU, 1, 1)
-        evaluator, image = DeltaTokenEvaluator(job, job.token_plan), torch.rand(1, 3, 32, 32)
+        job = Job(PlacedModel(vit, CPU), 1, 1)
+        evaluator, image = DeltaTokenEvaluator(job, job.model.plan(make_token_plan)), torch.rand(1, 3, 32, 32)
         base, changed = evaluator.begin(image, torch.tensor([0])), image.clone()
         changed.view(-1)[77] += 0.05
         error = evaluator.query(torch.tensor([[77]]), changed.view(1, -1)[:, [77]]) - base - (vit(changed) - vit(image))
@@ -86,7 +92,12 @@ def test_bf16_rounds_relative_to_the_difference(vit):
 @pytest.mark.parametrize("options", [{"qk_norm": True}, {"pre_norm": True}, {"act_layer": "relu"}])
 def test_another_kind_of_block_gets_no_token_plan(options):
     with isolated():
-        assert Job(engine.Classifier(timm_vit(**options).eval(), (3, 32, 32)), CPU, 1, 1).token_plan is None
+        assert (
+            Job(PlacedModel(engine.Classifier(timm_vit(**options).eval(), (3, 32, 32)), CPU), 1, 1).model.plan(
+                make_token_plan
+            )
+            is None
+        )
 
 
 def test_a_lookalike_is_caught_by_the_start_up_check(vit):
@@ -99,17 +110,17 @@ def test_a_lookalike_is_caught_by_the_start_up_check(vit):
 @pytest.mark.parametrize(("name", "precision"), [("torchvision", "fp32"), *((name, "fp16") for name in MODELS)])
 @torch.no_grad()
 def test_the_gpu_paths_follow_the_model(name, precision, gpu):
-    job = Job(classifier_of(name), gpu, 3, 1, speculation=3)
+    job = Job(PlacedModel(classifier_of(name), gpu), 3, 1, speculation=3)
     with arithmetic(gpu):
-        evaluator = choose.choose(job, "delta", precision).evaluator
+        evaluator = choose.choose(EDITS, job, "delta", precision).evaluator
     assert isinstance(evaluator, HalfTokenEvaluator) == (precision == "fp16")
     assert_follows_the_model(job, evaluator, rounds=3, share=5e-3 if precision == "fp16" else 1e-4)
 
 
 @torch.no_grad()
 def test_values_that_fp16_cannot_hold_are_refused(vit, gpu):
-    job = Job(vit, gpu, 1, 1)
-    evaluator, image = HalfTokenEvaluator(job, job.token_plan), torch.rand(1, 3, 32, 32, device=gpu)
+    job = Job(PlacedModel(vit, gpu), 1, 1)
+    evaluator, image = HalfTokenEvaluator(job, job.model.plan(make_token_plan)), torch.rand(1, 3, 32, 32, device=gpu)
     evaluator.begin(image, torch.tensor([0], device=gpu))
     with pytest.raises(engine.SpoofError, match="overflow fp16"):
         evaluator.begin(1000 * image, torch.tensor([0], device=gpu))
@@ -124,8 +135,8 @@ def test_the_estimate_follows_the_true_gain(name):
     change = value - mutate_(changed, index, value)
     truth = log_odds(classifier(changed), target.repeat(200)) - log_odds(classifier(image), target)
     with isolated():
-        job = Job(classifier, CPU, 1, 1)
-        screen = TokenScreen(job, job.token_plan, "fp32")
+        job = Job(PlacedModel(classifier, CPU), 1, 1)
+        screen = TokenScreen(job, job.model.plan(make_token_plan), "fp32")
         screen.begin(1)
         with torch.enable_grad():
             logits = screen.score(image)

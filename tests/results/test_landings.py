@@ -12,7 +12,7 @@ import engine
 from engine.attacks.gradient.descent import Descent, Iterate
 from engine.models.labels import imagenet_labels
 from engine.results.share import share_of
-from engine.studies.transfer.first_transfers import watch
+from engine.studies.transfer.first_transfers import FirstTransfers
 
 PUG, BEAGLE, WOLF, LION, GOLDFISH, CANOE, GONDOLA = 254, 162, 269, 291, 1, 472, 576
 
@@ -42,11 +42,13 @@ def test_each_victim_counts_once_and_only_while_the_source_is_fooled():
             yield Iterate(rows, images_at(step)[rows], flattering)
 
     descent = Descent(images_at(0), torch.ones(3, dtype=torch.int64), True, None, None, range(3))
-    method, judges = types.SimpleNamespace(iterate=iterate), types.SimpleNamespace(names="abc", logits=logits)
-    fooled_at, events = watch(method, descent, torch.zeros(3, dtype=torch.int64), 0, judges, lambda _: None)
-    assert fooled_at.tolist() == [2, 1, -1]
+    scorers = types.SimpleNamespace(names="abc", logits=logits)
+    transfers = FirstTransfers(descent, torch.zeros(3, dtype=torch.int64), 0, scorers)
+    for step in iterate(descent):
+        transfers.observe(step)
+    assert transfers.fooled_at.tolist() == [2, 1, -1]
     # row, victim, step, landed, clean rank
-    assert events.tolist() == [[0, 1, 2, 3, 2], [0, 2, 3, 1, 4], [1, 2, 4, 2, 2]]
+    assert transfers.events.tolist() == [[0, 1, 2, 3, 2], [0, 2, 3, 1, 4], [1, 2, 4, 2, 2]]
     assert seen == [[0, 1, 2]] * 3 + [[1, 2]]
 
 

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 import engine
 from engine.cli import main
-from engine.studies.kept_runs import alone, keep_run
+from engine.run.workers import Workers
+from engine.studies.kept_runs import keep_run
 
 STORED = Path(__file__).parents[1] / "stored"
 COPIES = ("gallery-1-annotated.png", "gallery-2.png", "images/0000_class3_paper.png", "images/0007_class7.png")
@@ -85,10 +86,10 @@ def test_a_finished_run_is_left_as_the_user_has_it(tmp_path):
 
 
 def test_a_studys_kept_run_is_mended_from_its_result(lenet, tmp_path):
-    keep_run(tmp_path, "spoof", lenet, alone(), T=3, targets=[2])
+    keep_run(tmp_path, "spoof", lenet, Workers(), T=3, targets=[2])
     before = contents(tmp_path)
     (tmp_path / "config.json").write_text("")
-    keep_run(tmp_path, "spoof", lenet, alone(), T=3, targets=[2])
+    keep_run(tmp_path, "spoof", lenet, Workers(), T=3, targets=[2])
     assert contents(tmp_path) == before
 
 

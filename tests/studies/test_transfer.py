@@ -14,10 +14,12 @@ from engine import SpoofError
 from engine.attacks.gradient.descent import Descent
 from engine.attacks.gradient.pgd import PGD
 from engine.cli import main
-from engine.evaluate.gradient import Gradient
+from engine.evaluate.choose import choose
+from engine.evaluate.gradient import gradient_backends
 from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
 from engine.models.modes import CPU, isolated
-from engine.studies.transfer import photographs as photo_study
+from engine.studies.transfer import photographs
 from engine.studies.transfer.model_set import PAPER_MODELS
 
 SHAPE = (1, 28, 28)
@@ -48,7 +50,8 @@ def test_the_study_finds_what_a_plain_loop_finds(models):
         assert target != label
         for source, model in enumerate(models * kept):
             with isolated():
-                descent = Descent(clean, target[None], True, Gradient(Job(model, CPU, 1, 1), clean), None, [0])
+                choice = choose(gradient_backends(clean), Job(PlacedModel(model, CPU), 1, 1), "auto", "auto")
+                descent = Descent(clean, target[None], True, choice.evaluator, None, [0])
                 said = [[int(m(it.images).argmax()) for m in models] for it in PGD(0.3, 12).iterate(descent)]
             for victim in {0, 1, 2} - {source}:
                 counted = [
@@ -77,15 +80,15 @@ def test_an_interrupted_study_resumes_to_the_same_records(models, tmp_path, monk
         "attacks": ["pgd", "cw"],
         "cw": {"steps": 15, "searches": 1, "learning_rate": 0.5, "constant": 10},
     }
-    watch, batches, interrupt_at = photo_study.watch, [], None
+    follow, batches, interrupt_at = photographs.FirstTransfers, [], None
 
     def counted(*arguments):
         batches.append(None)
         if len(batches) == interrupt_at:
             os.kill(os.getpid(), signal.SIGINT)
-        return watch(*arguments)
+        return follow(*arguments)
 
-    monkeypatch.setattr(photo_study, "watch", counted)
+    monkeypatch.setattr(photographs, "FirstTransfers", counted)
     whole = engine.transfer(digits(1), models, **options)
     needed = len(batches)
     interrupt_at = needed + 8

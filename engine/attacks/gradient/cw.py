@@ -1,7 +1,7 @@
 """Carlini and Wagner's L2 attack, on 8-bit images: minimise ‖x − clean‖² + c · max(κ − margin, 0)."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from ...integers import whole_number
 from ...models.classifier import Model
 from ...models.labels import Targets
 from ...results.adversarial import Adversarial
-from .descent import Descent, Iterate, attack_images, positive, to_levels
+from ...run.options import RunOptions
+from .attack import attack_images
+from .descent import Descent, Iterate, positive, to_levels
 
 _CONFIRM_EVERY = 10  # iterations
 _LEAST_PATIENCE = 20
@@ -54,7 +56,8 @@ class CW:
         w = ((2 * descent.clean - 1) * (1 - 1e-6)).atanh_()
         w.grad = torch.zeros_like(w)
         adam = torch.optim.Adam([w], self.learning_rate, fused=True)
-        improving, patience = torch.ones_like(descent.wanted), max(self.steps // 10, _LEAST_PATIENCE)
+        improving = torch.ones_like(descent.wanted)
+        patience = max(self.steps // 10, _LEAST_PATIENCE)
         least, least_before = torch.full((2, len(w)), torch.inf, dtype=w.dtype, device=w.device)
         for step in range(self.steps + 1):
             if not (active := descent.wanted & improving).any():
@@ -90,7 +93,8 @@ class _Nearest:
     """Each image's nearest iterate that the plain model puts κ past the boundary."""
 
     def __init__(self, descent: Descent, kappa: float) -> None:
-        self._descent, self._kappa, count = descent, kappa, len(descent.clean)
+        self._descent, self._kappa = descent, kappa
+        count = len(descent.clean)
         self.images, self._offered = descent.best.clone(), descent.best.clone()
         self.distance, self._offered_distance, self._offered_margin = descent.clean.new_full((3, count), torch.inf)
         self.succeeded = torch.zeros_like(self.distance, dtype=torch.bool)  # under the present constant
@@ -108,9 +112,11 @@ class _Nearest:
     def draw_in(self) -> None:
         """Adam's steps overshoot, so bisect the line from each clean image to its nearest iterate."""
         rows = (self.distance.isfinite() & self._descent.wanted.to(self.distance.device)).nonzero()[:, 0]
+        if not len(rows):
+            return
         clean = self._descent.clean[rows]
         change, share = self.images[rows] - clean, clean.new_ones((len(rows), 1, 1, 1))
-        for halving in range(1, 1 + _HALVINGS * bool(len(rows))):
+        for halving in range(1, 1 + _HALVINGS):
             images = to_levels(clean + (share - 0.5**halving) * change)
             holds = self._holds(self._plain_margin(images, rows))
             self.images[rows[holds]] = images[holds]
@@ -146,14 +152,8 @@ def cw(
     constant: float = 1,
     learning_rate: float = 0.01,
     abort_early: bool = True,
-    backend: str = "auto",
-    precision: str = "auto",
-    device: str | torch.device | None = None,
-    batch_size: int | None = None,
-    progress: bool | None = None,
+    **options: Unpack[RunOptions],
 ) -> Adversarial:
     """Move `images` to `targets`, or away from `labels`. docs/adversarial.md describes the options."""
-    return attack_images(
-        CW(kappa, steps, searches, constant, learning_rate, abort_early), model, images, targets, labels,
-        backend=backend, precision=precision, device=device, batch_size=batch_size, progress=progress,
-    )  # fmt: skip
+    method = CW(kappa, steps, searches, constant, learning_rate, abort_early)
+    return attack_images(method, model, images, targets, labels, options)

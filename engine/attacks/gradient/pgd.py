@@ -1,7 +1,7 @@
 """Projected gradient descent (Madry et al.) in the L∞ ball, on 8-bit images."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from ...models.classifier import Model
 from ...models.labels import Targets
 from ...pixels import unpack
 from ...results.adversarial import Adversarial
-from .descent import Descent, Iterate, attack_images, positive
+from ...run.options import RunOptions
+from .attack import attack_images
+from .descent import Descent, Iterate, positive
 
 _SLACK = 1e-4  # of a level: 8 / 255 × 255 must count as 8, however it was rounded
 
@@ -82,14 +84,8 @@ def pgd(
     step_size: float | None = None,
     random_start: bool = False,
     seed: int = 0,
-    backend: str = "auto",
-    precision: str = "auto",
-    device: str | torch.device | None = None,
-    batch_size: int | None = None,
-    progress: bool | None = None,
+    **options: Unpack[RunOptions],
 ) -> Adversarial:
     """Move `images` to `targets`, or away from `labels`. docs/adversarial.md describes the options."""
-    return attack_images(
-        PGD(epsilon, steps, step_size, random_start, seed), model, images, targets, labels,
-        backend=backend, precision=precision, device=device, batch_size=batch_size, progress=progress,
-    )  # fmt: skip
+    method = PGD(epsilon, steps, step_size, random_start, seed)
+    return attack_images(method, model, images, targets, labels, options)

@@ -8,15 +8,14 @@ from torch import Tensor
 from ...kernels.climb.odds import target_odds
 from ...models.confidence import confidence_in, stated_odds
 from ...results.result import History, predicted_by
-from ..spoof.state import HISTORY_POINTS
-from ..spoof.wave import Goal
+from ..goal import HISTORY_POINTS, Goal
 
 _FIELDS = ("best", "logits", "founders", "accepted", "first_success")
 
 
 class Archive:
     def __init__(self, targets: Tensor, classes: int, goal: Goal) -> None:
-        self.targets, self._stop_odds, self._activation = targets, goal.stop_odds, goal.activation
+        self.targets, self.goal = targets, goal
         self.generation = 0  # how many are done
         self.best = torch.full_like(targets, -math.inf, dtype=torch.float64)  # +∞ once a cell rests
         self.logits = torch.full((len(targets), classes), math.nan, dtype=torch.float32, device=targets.device)
@@ -25,7 +24,7 @@ class Archive:
         self.first_success = torch.full_like(targets, -1)
         self._past: dict[int, tuple[Tensor, Tensor]] = {}  # log-odds and success, by generation
 
-    def admit(self, winners: Tensor, logits: Tensor) -> None:
+    def record_generation(self, winners: Tensor, logits: Tensor) -> None:
         """Note a generation's winners, given all its children's logits."""
         won = winners >= 0
         self.logits = logits[winners].where(won[:, None], self.logits)
@@ -36,7 +35,7 @@ class Archive:
         self.generation += 1
         odds, top = self._odds()
         self.first_success.masked_fill_(top & (self.first_success < 0), self.generation)
-        self.best.masked_fill_(odds >= self._stop_odds, math.inf)
+        self.best.masked_fill_(odds >= self.goal.stop_odds, math.inf)
         # The spacing doubles as the run grows, so the history does not depend on the budget.
         spacing = 1 << ((self.generation - 1) // HISTORY_POINTS).bit_length()
         if (self.generation - 1) % spacing == 0:
@@ -44,7 +43,7 @@ class Archive:
             self._past[self.generation] = odds.float(), top
 
     def all_reached(self) -> bool:
-        return not math.isnan(self._stop_odds) and bool((self.best == math.inf).all())
+        return not math.isnan(self.goal.stop_odds) and bool((self.best == math.inf).all())
 
     def confidence(self) -> Tensor:
         return self._odds()[0].sigmoid().float()
@@ -53,8 +52,8 @@ class Archive:
         targets = self.targets.cpu()
         points = {step: (odds.cpu().sigmoid(), top.cpu()) for step, (odds, top) in self._past.items()}
         if not (points and final_logits.isnan().all()):
-            fooled = predicted_by(final_logits, self._activation) == targets
-            points[self.generation] = confidence_in(final_logits, targets, self._activation), fooled
+            fooled = predicted_by(final_logits, self.goal.activation) == targets
+            points[self.generation] = confidence_in(final_logits, targets, self.goal.activation), fooled
         confidence, success = (torch.stack(column, 1) for column in zip(*points.values(), strict=True))
         return History(torch.tensor(list(points), device="cpu"), confidence, success)
 
@@ -75,4 +74,4 @@ class Archive:
         }
 
     def _odds(self) -> tuple[Tensor, Tensor]:
-        return stated_odds(self.logits, self.targets, *target_odds(self.logits, self.targets), self._activation)
+        return stated_odds(self.logits, self.targets, *target_odds(self.logits, self.targets), self.goal.activation)

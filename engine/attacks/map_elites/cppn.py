@@ -16,7 +16,7 @@ from ...models.classifier import Model
 from ...models.modes import CPU, resolve_device
 from ...pixels import unpack
 from ...results.result import Result
-from ..spoof.start import check_memory
+from ...run.memory import check_memory
 from .evolution import EvolutionOptions, Sizes, evolve
 
 MAX_SIDE = 32_768
@@ -64,7 +64,7 @@ def cppn_fool(
     model: Model, population: int = 400, generations: int = 5_000, **options: Unpack[EvolutionOptions]
 ) -> Result:
     """Evolve patterns that fool the model. The options are `spoof`'s, where they apply: see docs/map-elites.md."""
-    return evolve("cppn", CppnEncoding, model, population, generations, **options)
+    return evolve("cppn", CppnEncoding, model, population, generations, options)
 
 
 def render_cppn(genomes: Genomes, size: int | Sequence[int] = (224, 224), device: str | torch.device = "cpu") -> Tensor:

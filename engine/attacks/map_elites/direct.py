@@ -64,4 +64,4 @@ def direct_fool(
     model: Model, population: int = 400, generations: int = 20_000, **options: Unpack[EvolutionOptions]
 ) -> Result:
     """Evolve noise that fools the model. The options are `spoof`'s, where they apply: see docs/map-elites.md."""
-    return evolve("direct", DirectEncoding, model, population, generations, **options)
+    return evolve("direct", DirectEncoding, model, population, generations, options)

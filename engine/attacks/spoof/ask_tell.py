@@ -22,10 +22,12 @@ from ...models.modes import isolated, resolve_device
 from ...models.outputs import KINDS, Reading, are_probabilities, find_scores, infer_kind, tables_of
 from ...pixels import unpack
 from ...results.result import Result
+from ...run.memory import check_memory
 from ...run.record import environment
 from ...store import read_store, write_store
-from .start import check_memory, start_images
-from .state import SpoofState, make_goal
+from ..goal import make_goal
+from .start import start_images
+from .state import SpoofState
 from .wave import Wave
 
 LIBRARIES = ("torch", "numpy", "cupy")
@@ -63,10 +65,10 @@ class SpoofSearch:
             indices, labels = _resolve(targets, labels)
             streams = make_streams(shape, indices, seed, levels)
             check_memory(len(indices), shape, len(labels or ()))
-            self._ledger = SpoofState(streams, start_images(init, shape, streams), make_goal(None, stop_at), place)
+            self._state = SpoofState(streams, start_images(init, shape, streams), make_goal(None, stop_at), place)
             self._notes: dict[str, Any] = {"outputs": outputs, "labels": labels, "told": None, "seconds": 0.0}
             self._notes["inferred"] = outputs == "auto"
-            self._notes["settings"] = self._ledger.settings(init, stop_at)
+            self._notes["settings"] = self._state.settings(init)
             self._best = torch.empty(len(indices), dtype=torch.float64, device=place)
             self._logits = torch.empty(len(indices), 0, dtype=torch.float32, device=place)
             self._wave: Wave | None = None
@@ -76,7 +78,7 @@ class SpoofSearch:
     @property
     def targets(self) -> Tensor:
         """The target of each image that `ask` gives. With `stop_at`, those that are done drop out."""
-        return self._ledger.streams.targets[self._wave.rows if self._wave else slice(0)]
+        return self._state.streams.targets[self._wave.rows if self._wave else slice(0)]
 
     @property
     def done(self) -> bool:
@@ -124,35 +126,25 @@ class SpoofSearch:
         if self._notes["told"] is None:
             raise SpoofError("there is no result before the first tell")
         self._settle()
-        ledger, classes = self._ledger, self._logits.shape[1]
-        shape = ledger.start.shape[1:]
-        model = {
-            "name": "ask/tell",
-            "weights_sha256": None,
-            "input_shape": list(shape),
-            "mean": None,
-            "std": None,
-        }
+        state, classes = self._state, self._logits.shape[1]
+        shape = state.start.shape[1:]
+        model = {"name": "ask/tell", "weights_sha256": None, "input_shape": list(shape), "mean": None, "std": None}
         config = {
             "attack": "spoof",
-            "T": int(ledger.steps.max()),
+            "T": int(state.steps.max()),
             **self._notes["settings"],
             "stopped": None,
             "screened": False,
-            "activation": ledger.goal.activation,
-        }
-        config |= {"model": model | {"outputs": self._notes["outputs"], "classes": classes}}
-        config |= {
+            "activation": state.goal.activation,
+            "model": model | {"outputs": self._notes["outputs"], "classes": classes},
             "backend": "ask/tell",
             "precision": "as told",
             "backend_reason": "scores came from the caller",
-        }
-        config |= {
             "timings": {"setup": 0.0, "search": self._notes["seconds"]},
             **environment(self._best.device),
         }
-        result = ledger.result(self._logits.clone(), self._notes["labels"] or default_labels(classes, shape[0]), config)
-        result.images = result.images.clone()  # the ledger's own go on changing
+        result = state.result(self._logits.clone(), self._notes["labels"] or default_labels(classes, shape[0]), config)
+        result.images = result.images.clone()  # the search's own go on changing
         if self._notes["told"][1]:
             result.extras["objective"] = self._best.cpu().clone()
         return result
@@ -160,14 +152,9 @@ class SpoofSearch:
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the whole state, atomically. An ask that is still open will be asked again after `load`."""
         self._settle()
-        ledger = self._ledger
-        own = {
-            "start": ledger.start,
-            "targets": ledger.streams.targets,
-            "best": self._best,
-            "logits": self._logits,
-        }
-        write_store(Path(file), "search", ledger.state()[0] | own, self._notes)
+        state = self._state
+        own = {"start": state.start, "targets": state.streams.targets, "best": self._best, "logits": self._logits}
+        write_store(Path(file), "search", state.tensors()[0] | own, self._notes)
 
     @classmethod
     def load(cls, file: str | os.PathLike[str], device: str | None = None, library: str = "torch") -> "SpoofSearch":
@@ -177,22 +164,21 @@ class SpoofSearch:
         search = cls(start.shape[1:], state["targets"], init=start, device=device, library=library, **kept)
         with torch.inference_mode(False):
             search._notes, search._wave = notes, None
-            search._best, search._logits = (
-                state[name].to(search._best.device, copy=True) for name in ("best", "logits")
-            )
+            search._best = state["best"].to(search._best.device, copy=True)
+            search._logits = state["logits"].to(search._best.device, copy=True)
             search._take_activation()
-            search._ledger.restore(state, MAX_STEPS, rewind=False)
+            search._state.restore(state, MAX_STEPS, rewind=False)
             search._open_wave()
         return search
 
     def _take_activation(self) -> None:
         if self._notes["outputs"] != "auto":
             activation = Reading.as_given(None, self._notes["outputs"]).activation
-            self._ledger.goal = self._ledger.goal._replace(activation=activation)
+            self._state.goal = self._state.goal._replace(activation=activation)
 
     def _open_wave(self) -> None:
-        ledger = self._ledger
-        self._wave = wave = ledger.next_wave(MAX_STEPS, len(ledger.steps))
+        state = self._state
+        self._wave = wave = state.next_wave(MAX_STEPS, len(state.steps))
         if wave and self._notes["told"]:
             score, odds, top = wave.score(self._logits[wave.rows])
             # 0.2.0 saved the odds of probabilities that it had divided by their sum.
@@ -200,13 +186,13 @@ class SpoofSearch:
             wave.begin(score if afresh else self._best[wave.rows], odds, top)
 
     def _settle(self) -> None:
-        """Bring the ledger up to date, and go on in a new wave. A lent buffer stays as it is."""
+        """Record the wave, and go on in a new wave. A lent buffer stays as it is."""
         wave = self._wave
         if wave is None or self._notes["told"] is None:
             return
         with torch.inference_mode(False):
             self._undo(wave)
-            self._ledger.record(wave)
+            self._state.record(wave)
             self._best[wave.rows] = wave.climbs.best
             self._open_wave()
             if self._change and self._wave:
@@ -234,18 +220,15 @@ class SpoofSearch:
             climbed = torch.as_tensor(adopt(objective), dtype=torch.float64, device=device)
             if climbed.shape != (count,):
                 raise SpoofError(f"objective must have one score an image, ({count},), not {tuple(climbed.shape)}")
-        highest, kind = int(self._ledger.streams.targets.max()), notes["outputs"]
+        highest, kind = int(self._state.streams.targets.max()), notes["outputs"]
         if scores is None:
             if not math.isnan(wave.goal.stop_odds):
                 raise SpoofError("stop_at is a confidence, so it needs class scores")
             logits = torch.full((count, len(notes["labels"] or ()) or max(highest + 1, 2)), math.nan, device=device)
         else:
             output = adopt(scores)
-            if (
-                isinstance(output, list)
-                and len(output) == count
-                and all(getattr(row, "ndim", 0) == 1 for row in output)
-            ):
+            is_listed = isinstance(output, list) and len(output) == count
+            if is_listed and all(getattr(row, "ndim", 0) == 1 for row in output):
                 output = torch.stack([adopt(row) for row in output])  # one array an image
             tables = tables_of(output, count)
             key = find_scores(tables, len(notes["labels"] or ()) or None, set(), "tell only the class scores")
@@ -264,7 +247,7 @@ class SpoofSearch:
             )
         notes |= {"told": told, "outputs": kind}
         self._take_activation()
-        wave.goal = wave.goal._replace(activation=self._ledger.goal.activation)
+        wave.goal = wave.goal._replace(activation=self._state.goal.activation)
         notes["settings"]["objective"] = "told" if told[1] else None
         return logits, climbed
 

@@ -42,11 +42,13 @@ def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
             if not len(rows):
                 break
             tried = (gain[rows] > 0) & (rank[rows] < group[rows, None])
-            rise, sizes = _try_groups(wave, screen, rows, tried, index[rows], value[rows], first), tried.sum(1)
+            rise = _try_groups(wave, screen, rows, tried, index[rows], value[rows], first)
+            sizes = tried.sum(1)
             # A group grows while it delivers a fair share of its promise.
             factor = torch.where(rise > _FAIR_SHARE * (gain[rows] * tried).sum(1), _GROWTH, 1 / _GROWTH)
             group[rows] = torch.where(rise > 0, group[rows] * factor, sizes / 2).clamp(1, ROUND / 2)
-            rows, calls = rows[~(rise > 0) & (sizes > 1)], calls + len(rows)
+            calls += len(rows)
+            rows = rows[~(rise > 0) & (sizes > 1)]
         state.end.copy_(state.step.where(state.odds >= wave.goal.stop_odds, state.end))
         yield calls
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import SpoofError, check_function
 from ...integers import MAX_STEPS
 from ...kernels.climb.advance import ACCEPTED_ON_TOP
 from ...kernels.climb.draw import Streams
@@ -15,24 +14,14 @@ from ...models.confidence import confidence_in
 from ...pixels import changed_share, unpack
 from ...results.climb_log import ClimbLog
 from ...results.result import History, Result, predicted_by
-from ...run.record import name_of
-from .wave import Goal, Objective, Wave
+from ..goal import HISTORY_POINTS, Goal
+from .wave import Wave
 
 SLICE = 1024  # steps between fresh scores of the current image
-HISTORY_POINTS = 250
 
 # An accepted proposal: the step that drew it, and the step from which it holds. Step 0 is the start image.
 ENTRY = np.dtype([("row", "i4"), ("drawn", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?")])
 Entries = np.ndarray[Any, Any]
-
-
-def make_goal(objective: Objective | None, stop_at: float | None) -> Goal:
-    check_function("objective", objective, "logits", "targets")
-    if stop_at is None:
-        return Goal(objective, math.nan)
-    if not (isinstance(stop_at, int | float | np.floating) and 0 < stop_at < 1):
-        raise SpoofError(f"stop_at is a confidence between 0 and 1, such as 0.99, not {stop_at!r}")
-    return Goal(objective, float(np.float32(math.log(stop_at / (1 - stop_at)))))  # as the kernels hold it
 
 
 def history_steps(last: int) -> Tensor:
@@ -51,14 +40,9 @@ class SpoofState:
         self._told = 1  # parts of the log that the other workers have
         self._unapplied: list[Entries] = []  # parts that the images do not show yet
 
-    def settings(self, init: object, stop_at: float | None) -> dict[str, Any]:
-        return {
-            "seed": self.streams.seed,
-            "init": init if isinstance(init, str) else "given",
-            "levels": self.streams.levels,
-            "stop_at": stop_at and float(stop_at),
-            "objective": name_of(self.goal.objective),
-        }
+    def settings(self, init: object) -> dict[str, Any]:
+        start = init if isinstance(init, str) else "given"
+        return {"seed": self.streams.seed, "init": start, "levels": self.streams.levels} | self.goal.settings()
 
     def count_calls(self, count: int) -> None:
         self.model_calls += count
@@ -85,12 +69,13 @@ class SpoofState:
 
     def current_images(self) -> Tensor:
         if self._unapplied:
-            entries, self._unapplied = np.concatenate(self._unapplied), []
-            images = _climb_log(entries, len(self.steps)).replay_(self._images.cpu(), self.streams, MAX_STEPS)
+            log = _climb_log(np.concatenate(self._unapplied), len(self.steps))
+            self._unapplied = []
+            images = log.replay_(self._images.cpu(), self.streams, MAX_STEPS)
             self._images = images.to(self._images.device)
         return self._images
 
-    def state(self, wave: Wave | None = None) -> tuple[dict[str, Tensor], int]:
+    def tensors(self, wave: Wave | None = None) -> tuple[dict[str, Tensor], int]:
         """What a checkpoint holds, with this wave's work so far. Images follow from the log."""
         steps, odds, log = self.steps.clone(), self.odds.clone(), [*self._log]
         if wave:
@@ -111,9 +96,11 @@ class SpoofState:
 
     def news(self, rows: Tensor) -> dict[str, Tensor]:
         """What these rows have done since the last call, for other workers to `merge`."""
-        fresh, self._told = self._log[self._told :], len(self._log)
-        calls, self._untold_calls = self._untold_calls, 0
-        return _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh, calls)
+        fresh = self._log[self._told :]
+        news = _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh, self._untold_calls)
+        self._told = len(self._log)
+        self._untold_calls = 0
+        return news
 
     def merge(self, message: dict[str, Tensor]) -> None:
         self.steps[message["rows"]], self.odds[message["rows"]] = message["steps"], message["odds"]
@@ -147,8 +134,8 @@ class SpoofState:
         extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
         if config["screened"]:
             extras["log_effective_steps"] = changes.effective_steps
-        pcr, accepted, queries = changed_share(images, self.start), changes.offsets.diff(), self.steps.clone()
-        return Result(images, targets, logits, first_success, pcr, accepted, queries, history, labels, config, extras)
+        figures = (first_success, changed_share(images, self.start), changes.offsets.diff(), self.steps.clone())
+        return Result(images, targets, logits, *figures, history, labels, config, extras)
 
 
 def _entries(*columns: Any) -> Entries:

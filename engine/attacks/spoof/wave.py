@@ -1,7 +1,6 @@
 """A wave: the climbs that advance through one slice of steps together."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,16 +9,10 @@ from ...errors import SpoofError
 from ...kernels.climb.advance import Climbs, Kept, Scored, advance_
 from ...kernels.climb.draw import Streams, draw
 from ...kernels.climb.odds import target_odds
-from ...models.confidence import SOFTMAX, stated_odds
+from ...models.confidence import stated_odds
+from ..goal import Goal
 
-Objective = Callable[[Tensor, Tensor], Tensor]
 OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-class Goal(NamedTuple):
-    objective: Objective | None  # climbed in place of the log-odds
-    stop_odds: float  # NaN: never stop
-    activation: str = SOFTMAX
 
 
 class Wave:

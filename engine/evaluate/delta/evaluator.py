@@ -10,10 +10,10 @@ from torch import Tensor
 from ...kernels.climb.advance import Kept
 from ...kernels.cpu import instruction_set
 from ...kernels.dispatch import uses_triton
-from ..gpu_waves import fit_wave
 from ..job import Job
 from ..probe import extreme_images
-from ..protocol import MAX_DEPTH, best_depth, even_wave_size
+from ..protocol import EditEvaluator
+from ..waves import best_depth, even_wave_size, fit_gpu_wave
 from .cpu import CpuExecutor, borrow_bases
 from .gpu import GpuExecutor
 from .gpu_memory import bytes_needed
@@ -35,10 +35,10 @@ class Executor(Protocol):
         """Add the Δ of each row's proposal at this depth (−1: none) to its bases."""
 
 
-class DeltaEvaluator:
+class DeltaEvaluator(EditEvaluator):
     def __init__(self, job: Job, plan: Plan, precision: str) -> None:
         self.plan, self._fixed_depth = plan, job.speculation
-        self._tail_batch = job.batch_size or job.dense_batch(torch.float32)
+        self._tail_batch = job.dense_batch()
         self.capturable = job.device.type == "cuda"
         self.executor = self._on_gpu(job, precision) if uses_triton(job.device) else self._on_cpu(job)
         kernels = "Triton" if uses_triton(job.device) else instruction_set()
@@ -52,16 +52,17 @@ class DeltaEvaluator:
         self._overhead = (6 * plan.weight_values() + 1e7) / work
         wanted = max(8 * torch.get_num_threads(), min(24 * self._overhead, 256))
         room = _CPU_BUDGET / 4 / (plan.base_values() + _values_in_flight(plan))
-        self._slots = job.in_flight = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
-        self.wave_size = even_wave_size(job.rows, min(self._slots // (job.speculation or 1), int(room)))
-        self.burst = max(1, min(int(3e9 / (work * self._slots)), 32))
+        self.batch_size = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
+        self.wave_size = even_wave_size(job.rows, min(self.batch_size // (job.speculation or 1), int(room)))
+        self.burst = max(1, min(int(3e9 / (work * self.batch_size)), 32))
         return CpuExecutor(plan, self.wave_size)
 
     def _on_gpu(self, job: Job, precision: str) -> Executor:
         sizes = (*bytes_needed(self.plan, precision), self.plan.multiply_adds(windowed=True))
-        self.wave_size, self._fixed_depth, self.burst = fit_wave(job, *sizes)
-        executor = GpuExecutor(self.plan, precision, self.wave_size, job.in_flight, extreme_images(job))
-        tune(executor, seconds_to_spend(executor, job.rows * job.steps))
+        self.wave_size, self._fixed_depth, self.burst = fit_gpu_wave(job, *sizes)
+        self.batch_size = self.wave_size * self._fixed_depth
+        executor = GpuExecutor(self.plan, precision, self.wave_size, self.batch_size, extreme_images(job))
+        tune(executor, seconds_to_spend(executor, job.queries))
         return executor
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ class DeltaEvaluator:
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
         rows = int(climbing.count_nonzero())
-        return self._fixed_depth or best_depth(rows, acceptance, self._overhead, min(self._slots // rows, MAX_DEPTH))
+        return self._fixed_depth or best_depth(rows, acceptance, self._overhead, self.batch_size // rows)
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
@@ -107,7 +108,6 @@ def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
         and (before := stages[stage.sources[0]].activation)
         and before.name in ("relu", "clamp")
     )
-    ours = 1.4 * (plan.multiply_adds(windowed=True) - (1 - _NON_ZERO) * sparse * skips_zeros) + 40 * _values_in_flight(
-        plan
-    )
+    skipped = (1 - _NON_ZERO) * sparse if skips_zeros else 0
+    ours = 1.4 * (plan.multiply_adds(windowed=True) - skipped) + 40 * _values_in_flight(plan)
     return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours

@@ -20,7 +20,7 @@ import torch
 from ...integers import power_of_two
 from ...kernels.dispatch import compile_together, triton
 from ..probe import clock
-from ..protocol import USUAL_ACCEPTANCE
+from ..waves import USUAL_ACCEPTANCE
 from .gpu import GpuExecutor
 from .gpu_memory import largest_window
 

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...errors import SpoofError
+from ..backend import Backend, needs_module
 from ..job import Job
-from ..protocol import even_wave_size
+from ..probe import TOLERANCE, probe_images, require_close
+from ..protocol import Screen
 from ..runtimes import DTYPES
-from ..vit.plan import Block, Linear, TokenPlan
+from ..vit.plan import Block, Linear, TokenPlan, make_token_plan
 from ..vit.products import Products, has_fast_bf16
+from ..waves import even_wave_size
 
 
 class Attention(NamedTuple):
@@ -41,21 +45,21 @@ class _Layer(torch.autograd.Function):
         return context.back(gradient).float(), None, None, None
 
 
-class TokenScreen:
+class TokenScreen(Screen):
     def __init__(self, job: Job, plan: TokenPlan, precision: str) -> None:
         on_gpu = job.device.type == "cuda"
         rough = torch.bfloat16 if on_gpu or has_fast_bf16() else torch.float32
         self._plan, self._exact = plan, Products(DTYPES[precision])
-        self._rough, self._back = Products(rough, bias=False), Products(rough, bias=False, transposed=True)
+        self._rough = Products(rough, bias=False)
+        self._back = Products(rough, bias=False, transposed=True)
         self.note = "transformer, screened by the changed token"
-        room = job.dense_batch(torch.float32) // 12 if on_gpu else 1  # the backward pass keeps every block
-        self.wave_size = job.in_flight = even_wave_size(job.rows, job.batch_size or room)
+        room = job.model.usual_batch() // 12 if on_gpu else 1  # the backward pass keeps every block
+        self.wave_size = self.batch_size = even_wave_size(job.rows, job.batch_size or room)
 
     def begin(self, rows: int) -> None:
         self._rows = rows
 
     def score(self, images: Tensor) -> Tensor:
-        """The model's logits, with a graph for `adopt`."""
         self._seen: list[Tensor] = []
         self._layers: dict[Linear, tuple[Tensor, Tensor]] = {}
 
@@ -75,7 +79,6 @@ class TokenScreen:
             return self._plan.logits(self._final)
 
     def adopt(self, score: Tensor, chosen: Tensor, rows: Tensor) -> None:
-        """Make the `chosen` of the images just scored the current ones of these rows."""
         *gradients, slope = torch.autograd.grad(score, [*self._seen[3::4], self._final], torch.ones_like(score))
         fresh = [self._tokens, self._final.detach(), slope, *itertools.chain(*self._layers.values())]
         for number, (block, gradient) in enumerate(zip(self._plan.blocks, gradients, strict=True)):
@@ -88,7 +91,6 @@ class TokenScreen:
             kept[rows] = part[chosen]
 
     def estimate(self, index: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        """For proposals shaped (rows, count): the gain that each is likely to bring, and its token."""
         parts = iter(self._cache)
         tokens, final, slope = itertools.islice(parts, 3)
         layers = {layer: (next(parts), next(parts)) for layer in self._layers}
@@ -132,3 +134,28 @@ def _attend_as_changed(block: Block, cached: Attention, token: Tensor, q: Tensor
     place = token[:, None, :, None].expand(*q.shape[:3], 1)
     weights = (q @ cached.k.mT).scatter_(3, place, (q * k).sum(3, keepdim=True)).mul_(block.scale).softmax(3)
     return weights @ cached.v + weights.gather(3, place) * (v - _of_token(cached.v, token))
+
+
+def _checked_screen(job: Job, precision: str) -> Screen:
+    if not (plan := job.model.plan(make_token_plan)):
+        raise SpoofError("screening is for vision transformers; on a CNN the exact delta path gains faster")
+    screen, images = TokenScreen(job, plan, precision), probe_images(job, 1)
+    require_close(screen.score(images).detach(), job.plain_logits(images), TOLERANCE[precision])
+    job.model.probe_queries += 2
+    return screen
+
+
+def _refusal(job: Job, precision: str) -> str | None:
+    if job.speculation:
+        return "screening is a path of its own: leave out speculation"
+    return needs_module(job, "screening reads the model's gradients, so it")
+
+
+SCREEN = Backend(
+    "delta",
+    _checked_screen,
+    _refusal,
+    automatic=lambda job, precision: True,
+    why_alone=lambda job: "screening was asked for",
+    failure="{model} cannot be screened",
+)

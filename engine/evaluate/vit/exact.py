@@ -13,22 +13,23 @@ from torch import Tensor
 
 from ...kernels.climb.advance import Kept
 from ..job import Job
-from ..protocol import MAX_DEPTH, USUAL_ACCEPTANCE, best_depth, even_wave_size
+from ..protocol import EditEvaluator
 from ..runtimes import DTYPES, compiled
+from ..waves import fit_dense_wave
 from .plan import Block, Linear, Norm, TokenPlan
 from .products import Products, plain_product
 
 Journal = dict[Linear, tuple[Tensor, Tensor]]  # each linear layer's input and output
 
 
-class _TokenEvaluator(abc.ABC):
-    capturable, burst = False, 1
-
-    def __init__(self, plan: TokenPlan, copies: int, dtype: torch.dtype) -> None:
+class _TokenEvaluator(EditEvaluator):
+    def __init__(self, plan: TokenPlan, rows: int, copies: int, dtype: torch.dtype) -> None:
         self._plan, self._copies, self._dtype = plan, copies, dtype
+        self.wave_size, self.batch_size = rows, rows * copies
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
-        self._canvas, self._rows = images.flatten(1).T, torch.arange(len(images), device=images.device)
+        self._canvas = images.flatten(1).T
+        self._rows = torch.arange(len(images), device=images.device)
         self._tokens = self._plan.embed(images)
         self._levels = torch.arange(self._copies, device=images.device)[:, None]
         self._state = [part.repeat(self._copies, 1, 1, 1) for part in self._first_block(self._tokens)]
@@ -49,7 +50,8 @@ class _TokenEvaluator(abc.ABC):
         return logits
 
     def commit(self, kept: Kept) -> None:
-        chosen, keep = (kept.depth.clamp(min=0), self._rows), (kept.depth >= 0)[:, None]
+        chosen = (kept.depth.clamp(min=0), self._rows)
+        keep = (kept.depth >= 0)[:, None]
         place = (self._rows, self._token[chosen])
         self._tokens[place] = self._changed[chosen].where(keep, self._tokens[place])
         values = [new[chosen].where(keep, part[0][place]) for new, part in zip(self._new, self._state, strict=True)]
@@ -72,14 +74,9 @@ class DenseTokenEvaluator(_TokenEvaluator):
 
     def __init__(self, job: Job, plan: TokenPlan, precision: str) -> None:
         dtype, on_gpu = DTYPES[precision], job.device.type == "cuda"
-        limit = job.batch_size or job.dense_batch(dtype)
-        self.wave_size = even_wave_size(job.rows, limit // (job.speculation or 1))
-        deepest = min(limit // self.wave_size, MAX_DEPTH)
-        super().__init__(
-            plan, job.speculation or best_depth(self.wave_size, USUAL_ACCEPTANCE, job.overhead, deepest), dtype
-        )
-        job.in_flight = self._copies * self.wave_size
-        self.capturable, self.burst = on_gpu, job.burst(job.in_flight)
+        rows, depth, self.burst = fit_dense_wave(job, dtype)
+        super().__init__(plan, rows, depth, dtype)
+        self.capturable = on_gpu
         self.note = "transformer, with tokens reused"
         rest = dataclasses.replace(plan, blocks=[_converted(block, dtype) for block in plan.blocks])
         product = plain_product if on_gpu else Products(dtype)
@@ -98,10 +95,11 @@ class DeltaTokenEvaluator(_TokenEvaluator):
     Rounding is then relative to the difference. Everything else is fp32, as in a plain pass.
     """
 
+    note = "transformer, with tokens reused and linear layers on Δ"
+    tolerance = 2e-3
+
     def __init__(self, job: Job, plan: TokenPlan) -> None:
-        super().__init__(plan, job.speculation or 1, torch.float32)
-        self.wave_size, job.in_flight = 1, self._copies  # one image's tokens fill the cores' caches
-        self.note = "transformer, with tokens reused and linear layers on Δ"
+        super().__init__(plan, 1, job.speculation or 1, torch.float32)  # one image's tokens fill the cores' caches
         self._product = Products(torch.bfloat16, bias=False)
         self._base: Journal = {}
 
@@ -132,11 +130,14 @@ class DeltaTokenEvaluator(_TokenEvaluator):
 
 
 def _converted(block: Block, dtype: torch.dtype) -> Block:
-    def convert(part: object) -> object:
-        if isinstance(part, Linear):
-            return Linear(part.weight.to(dtype), part.bias.to(dtype))
-        if isinstance(part, Norm):
-            return Norm(*map(convert, part))  # type: ignore[arg-type]
-        return part.to(dtype) if isinstance(part, Tensor) else part
+    def linear(layer: Linear) -> Linear:
+        return Linear(layer.weight.to(dtype), layer.bias.to(dtype))
 
-    return Block(*map(convert, block))  # type: ignore[arg-type]
+    def norm(layer: Norm) -> Norm:
+        weight, bias = (None if part is None else part.to(dtype) for part in (layer.weight, layer.bias))
+        return Norm(weight, bias, layer.epsilon)
+
+    attention = block._replace(norm=norm(block.norm), qkv=linear(block.qkv), project=linear(block.project))
+    return attention._replace(
+        second_norm=norm(block.second_norm), expand=linear(block.expand), contract=linear(block.contract)
+    )

@@ -19,9 +19,10 @@ from ...kernels.delta.commit import Commit, commit_, list_commits
 from ...kernels.delta.norm import add_and_norm
 from ...kernels.delta.stage import Buffers, whole_maps, write_base_
 from ...models.modes import arithmetic
-from ..gpu_waves import fit_wave
 from ..job import Job
 from ..probe import extreme_images
+from ..protocol import EditEvaluator
+from ..waves import fit_gpu_wave
 from .plan import Linear, Norm, TokenPlan
 from .products import plain_product
 
@@ -52,7 +53,7 @@ class _Half:
         self.narrow = (second.weight * (mixed_unit / branch_unit)).half().T
 
 
-class HalfTokenEvaluator:
+class HalfTokenEvaluator(EditEvaluator):
     capturable = True
     note = "transformer, on Δ in Triton kernels"
 
@@ -61,11 +62,14 @@ class HalfTokenEvaluator:
         samples = _forward(plan, extreme_images(job))[0]
         kept = sum(half.stream[0].numel() + half.widened[0].numel() for half in samples)
         passing = max(sum(value[0].numel() for value in half) for half in samples)
-        self.wave_size, self._depth, self.burst = fit_wave(job, 4 * kept, 2 * kept + 8 * passing, job.multiply_adds)
+        self.wave_size, self._depth, self.burst = fit_gpu_wave(
+            job, 4 * kept, 2 * kept + 8 * passing, job.model.multiply_adds
+        )
         layers = []
         for block in plan.blocks:
             layers += [(block.norm, block.qkv, block.project), (block.second_norm, block.expand, block.contract)]
-        sizes = (self.wave_size, self.wave_size * self._depth)
+        self.batch_size = self.wave_size * self._depth
+        sizes = (self.wave_size, self.batch_size)
         self._halves = [_Half(*parts, sample, *sizes) for parts, sample in zip(layers, samples, strict=True)]
         self._commits = list_commits([Commit(stage) for half in self._halves for stage in (half.stream, half.widened)])
 
@@ -90,7 +94,8 @@ class HalfTokenEvaluator:
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         token, change = self._plan.token_change(index, value - self._canvas.gather(0, index.clamp(min=0)))
-        (depth, rows), unit = index.shape, self._halves[0].stream_unit
+        depth, rows = index.shape
+        unit = self._halves[0].stream_unit
         stream = change.new_zeros((depth * rows, *self._plan.black_tokens.shape), dtype=torch.float16)
         places = token.view(-1, 1, 1).expand(-1, 1, stream.shape[2])
         branch = stream.scatter(1, places, (change / unit).half().flatten(0, 1)[:, None])
@@ -105,7 +110,8 @@ class HalfTokenEvaluator:
                 mixed = activate(half.widened, widened, gelu, half.mixed_unit, rows)
             else:
                 mixed = attend(half.widened, widened, block.heads, block.scale, half.tokens_out, half.mixed_unit, rows)
-            branch, units = mixed @ half.narrow, (half.stream_unit, half.branch_unit)
+            branch = mixed @ half.narrow
+            units = (half.stream_unit, half.branch_unit)
         moved = stream.float() * units[0] + branch.float() * units[1]
         self._candidates = self._final + moved.unflatten(0, (depth, rows))
         return self._plan.logits(self._candidates.flatten(0, 1))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...models.classifier import Classifier
 from ...models.modes import resolve_device
-from ...run.monitor import Metrics
+from ...run.options import Metrics
 from ..kept_runs import is_finished, run_whole
 from .grid import Line
 

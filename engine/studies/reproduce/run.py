@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SpoofError
-from ...evaluate.choose import check_request
+from ...evaluate.choose import candidates
 from ...evaluate.job import Job
+from ...evaluate.placed import PlacedModel
+from ...evaluate.tables import EDITS, SCREENS
 from ...logs import logger
 from ...models.classifier import Classifier
 from ...models.labels import printable
@@ -52,7 +54,8 @@ class Reproduction:
                 self._experiment, classifier, narrowing, {"backend": backend, "precision": precision}, mark, out
             )
             self._models.append((lines, count))
-            check_request(Job(classifier, self._device, 1, 1, screened=narrowing.screen), backend, precision)
+            job = Job(PlacedModel(classifier, self._device), 1, 1)
+            candidates(SCREENS if narrowing.screen else EDITS, job, backend, precision)
         if precision == "fp8" and any(line.before.recipe.attack != "spoof" for line in self._lines):
             raise SpoofError("only SPOOF has fp8: leave the other attacks out")
         self._cells = [
@@ -82,13 +85,13 @@ class Reproduction:
         comparison = Comparison(self._experiment, self._narrowing)
         for lines, _ in self._models:
             retrainer = functools.cache(functools.partial(self._retrainer, lines[0].classifier))
-            if self._workers.rank == 0 and not all(line.is_retrained for line in lines):
+            if self._workers.leads and not all(line.is_retrained for line in lines):
                 retrainer()  # a bad natural image should show before the long runs
             for line in lines:
                 retrained = self._perform_line(line, retrainer)
-                if self._workers.rank == 0:
+                if self._workers.leads:
                     comparison.add(line, retrained)
-        if self._workers.rank:
+        if not self._workers.leads:
             return None
         tables = comparison.tables()
         write_csv(self._out / f"{self._name}.csv", comparison.rows)
@@ -105,7 +108,7 @@ class Reproduction:
             return None
         if not self._workers.share({}, line.is_retrained)[1]:
             self._perform_series(line.classifier, line.fooling, " for retraining")
-            if self._workers.rank == 0:
+            if self._workers.leads:
                 results = each_result(list(line.fooling.cells.values()))
                 retrainer().fit(results, self._experiment.held_out, _EPOCHS).save(line.model_folder)
             self._workers.any(False)  # the others wait here
@@ -114,7 +117,7 @@ class Reproduction:
         return retrained
 
     def _perform_series(self, classifier: Classifier, series: Series, purpose: str = "") -> None:
-        if self._workers.rank == 0 and (left := sum(not is_finished(cell) for cell in series.cells.values())):
+        if self._workers.leads and (left := sum(not is_finished(cell) for cell in series.cells.values())):
             logger.info("%s on %s: %d runs%s.", series.recipe.title, printable(classifier.name), left, purpose)
         with quiet_runs():
             for seed, cell in series.cells.items():

@@ -5,9 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, Unpack
 
 from ...errors import SpoofError
 from ...integers import ceil_div, whole_number
@@ -18,7 +16,9 @@ from ...models.modes import isolated
 from ...photos import PhotoSource
 from ...reporting.groups import Runs, each_result
 from ...results.result import Result
-from ..kept_runs import ATTACKS, alone, attack_folder, keep_run, model_folder, quiet_runs, run_whole
+from ...run.options import OPTIONS, DeviceOptions, with_defaults
+from ...run.workers import Workers
+from ..kept_runs import ATTACKS, attack_folder, keep_run, model_folder, quiet_runs, run_whole
 from .retrainer import Retrainer, checked_share, fitting
 
 FIRST_FOOLING_SEED = 1_000  # clear of the seeds that test the retrained model
@@ -36,24 +36,23 @@ def retrain(
     fooling_images: int | None = None,
     attack_options: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    device: str | torch.device | None = None,
-    batch_size: int | None = None,
-    progress: bool | None = None,
+    **options: Unpack[DeviceOptions],
 ) -> Classifier:
     """A copy of the model with one more class. `fooling` is results, or an attack's name: see docs/retraining.md."""
-    classifier, placing = as_classifier(model), {"device": device, "batch_size": batch_size, "progress": progress}
+    with_defaults(options, "retrain", DeviceOptions)
+    classifier = as_classifier(model)
     settings = (checked_share("held_out", held_out), whole_number("epochs", epochs, 1, 10_000))
     if isinstance(fooling, str) and fooling in ATTACKS:
         with isolated():
             Head(classifier)  # a model that cannot be retrained gets no query
-        results = _generate(classifier, fooling, fooling_images, placing | dict(attack_options or {}), checkpoint)
+        results = _generate(classifier, fooling, fooling_images, {**options, **(attack_options or {})}, checkpoint)
     elif fooling_images is not None or attack_options:
         raise SpoofError(f"the attack's options are for making fooling images: name one of {', '.join(ATTACKS)}")
     else:
         results = each_result(fooling)
         first = fitting(next(results), classifier)  # a slip must not wait for the features
         results = itertools.chain([first], results)
-    return Retrainer(classifier, natural, validation, seed, **placing).fit(results, *settings)  # type: ignore[arg-type]
+    return Retrainer(classifier, natural, validation, seed, **options).fit(results, *settings)
 
 
 def _generate(
@@ -63,7 +62,8 @@ def _generate(
     options: dict[str, Any],
     folder: str | os.PathLike[str] | None,
 ) -> Iterator[Result]:
-    unknown = options.keys() - inspect.signature(ATTACKS[attack]).parameters.keys() if attack == "spoof" else set()
+    known = {*inspect.signature(ATTACKS[attack]).parameters, *OPTIONS}
+    unknown = options.keys() - known if attack == "spoof" else set()
     if refused := unknown | options.keys() & {"seed", "checkpoint", "distributed"}:
         raise SpoofError(f"attack_options cannot set {min(refused)}")
     per_seed = len(classifier.targets(options.get("targets")))
@@ -79,7 +79,7 @@ def _generate(
         with quiet_runs():
             if not parent:
                 return run_whole(attack, classifier, seed=seed, **options)
-            keep_run(Path(parent, f"seed{seed}"), attack, classifier, alone(), seed=seed, **options)
+            keep_run(Path(parent, f"seed{seed}"), attack, classifier, Workers(), seed=seed, **options)
         return Result.load(Path(parent, f"seed{seed}"))
 
     return map(run, seeds)

@@ -7,14 +7,13 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from ...attacks.spoof.start import require_memory
 from ...errors import SpoofError
-from ...evaluate.scorer import Scorer
+from ...evaluate.tables import image_scorer
 from ...integers import MAX_SEED, whole_number
 from ...logs import logger
 from ...models.classifier import Classifier
@@ -25,7 +24,9 @@ from ...photos.mnist import holds_mnist
 from ...pixels import unpack
 from ...presets import TITLES
 from ...results.result import Result
+from ...run.memory import require_memory
 from ...run.monitor import progress_bar
+from ...run.options import DeviceOptions, with_defaults
 from .last_layer import Layer, train_layer
 
 FOOLING_LABEL = "fooling"
@@ -56,18 +57,19 @@ class Retrainer:
         natural: PhotoSource,
         validation: PhotoSource | float | None = None,
         seed: int = 0,
-        device: str | torch.device | None = None,
-        batch_size: int | None = None,
-        progress: bool | None = None,
+        **options: Unpack[DeviceOptions],
     ) -> None:
         self._classifier, self._seed = classifier, whole_number("seed", seed, 0, MAX_SEED)
-        self._device, self._progress = resolve_device(device), progress
+        shared = with_defaults(options, "retrain", DeviceOptions)
+        self._device, self._progress = resolve_device(shared["device"]), shared["progress"]
         with self._scope():
             self._head = Head(classifier)
             sources, share = open_natural(classifier, natural, validation)
             count = sum(photos.count or 0 for photos in sources)
             require_memory(4 * count * self._head.weight.shape[1], f"the features of {count:,} images")
-            self._score = Scorer(self._head.features(), self._device, count or 100_000, batch_size)
+            self._score = image_scorer(
+                self._head.features(), self._device, count or 100_000, shared["batch_size"]
+            ).logits
             self._before = Layer(self._head.weight, self._head.bias)
             parts = [self._features_of(photos) for photos in sources]
             self._natural, self._labels, hashes = parts[0]
@@ -122,7 +124,8 @@ class Retrainer:
     def _features_of(self, photos: Photos) -> tuple[Tensor, Tensor, Tensor]:
         """With the labels, and a hash of each image."""
         hashes: list[int] = []
-        features, labels, done = self._before.weight.new_empty((photos.count or 0, self._before.weight.shape[1])), [], 0
+        features = self._before.weight.new_empty((photos.count or 0, self._before.weight.shape[1]))
+        labels, done = [], 0
         with contextlib.closing(progress_bar(self._progress, photos.count or 0, unit="images")) as bar:
             for batch in photos.stream(_READ_AT_ONCE if self._device.type == "cuda" else 32):
                 end = done + len(batch.labels)

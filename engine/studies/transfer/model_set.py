@@ -2,21 +2,23 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import SpoofError
-from ...evaluate.scorer import Scorer
+from ...evaluate.protocol import ImageEvaluator
+from ...evaluate.tables import image_scorer
 from ...logs import logger
 from ...models.classifier import Classifier, Model, as_classifier
 from ...models.loading import Loaded
 from ...models.modes import CPU, evaluating
 from ...models.same_classes import first_difference, is_unnamed
 from ...models.state import preserved
+from ...run.options import RunOptions
 from ...run.runner import device_for
 
 PAPER_MODELS = ("alexnet", "squeezenet1_0", "vgg16", "resnet50", "densenet121", "vit_b_16", "vit_l_16")
@@ -26,13 +28,15 @@ MAX_MODELS = 64
 class ModelSet:
     def __init__(self, models: Sequence[Model] | Model, shape: tuple[int, ...] | None = None) -> None:
         """The images' `shape` is by default the one that most of the models take."""
-        alone = isinstance(models, str) or not isinstance(models, Iterable) or callable(models)
-        listed: list[Any] = list(PAPER_MODELS) if models == "paper" else [models] if alone else list(models)  # type: ignore[arg-type]
+        if isinstance(models, str) or not isinstance(models, Iterable) or callable(models):
+            listed: list[Any] = list(PAPER_MODELS) if models == "paper" else [models]
+        else:
+            listed = list(models)
         if not 0 < len(listed) <= MAX_MODELS:
             raise SpoofError(f"a study takes 1 to {MAX_MODELS} models, not {len(listed)}")
         given = [as_classifier(model) for model in listed]
         counts = collections.Counter(classifier.name for classifier in given)
-        self.names = [c.name + f" #{n}" * (counts[c.name] > 1) for n, c in enumerate(given, start=1)]
+        self.names = [f"{c.name} #{n}" if counts[c.name] > 1 else c.name for n, c in enumerate(given, start=1)]
         named = next((classifier for classifier in given if not is_unnamed(classifier.labels)), given[0])
         self.labels = named.labels
         for name, classifier in zip(self.names, given, strict=True):
@@ -52,17 +56,26 @@ class ModelSet:
         if is_unnamed(labels) != is_unnamed(self.labels):
             logger.warning("Of %s, one names no classes: they are taken to be in the same order.", who)
 
-    def open(self, scope: contextlib.ExitStack, device: Any, expected: int, batch_size: int | None) -> None:
-        """Make ready to score about `expected` images on each model."""
-        self._scorers = []
-        for classifier in self.classifiers:
-            scope.enter_context(preserved(classifier.model))
-            scope.enter_context(evaluating(classifier.model))
-            self._scorers.append(Scorer(classifier, device_for(classifier, device), expected, batch_size))
+    @contextlib.contextmanager
+    def scorers(self, options: RunOptions, expected: int) -> Iterator["Scorers"]:
+        """For about `expected` images on each model."""
+        with contextlib.ExitStack() as scope:
+            evaluators = []
+            for classifier in self.classifiers:
+                scope.enter_context(preserved(classifier.model))
+                scope.enter_context(evaluating(classifier.model))
+                device = device_for(classifier, options["device"])
+                evaluators.append(image_scorer(classifier, device, expected, options["batch_size"]))
+            yield Scorers(self.names, evaluators)
+
+
+class Scorers(NamedTuple):
+    names: list[str]
+    evaluators: list[ImageEvaluator]
 
     def logits(self, model: int, images: Tensor) -> Tensor:
         """On the CPU."""
-        logits = self._scorers[model](images).cpu()
+        logits = self.evaluators[model].logits(images).cpu()
         if logits.isnan().any():
             raise SpoofError(f"{self.names[model]} gave NaN scores for an image")
         return logits

@@ -1,253 +1,216 @@
-"""The transfer study on photographs: choose them, attack each model, and lose no work on the way."""
+"""The transfer study on photographs: choose them, and attack each model."""
 
-import contextlib
-import dataclasses
-import signal
-import time
-import uuid
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Method
 from ...errors import SpoofError
-from ...evaluate.gradient import SAMPLE_SIZE, Gradient, check_request
+from ...evaluate.choose import candidates, choose
+from ...evaluate.gradient import SAMPLE_SIZE, gradient_backends
 from ...evaluate.job import Job
-from ...integers import ceil_div
+from ...evaluate.placed import PlacedModel
+from ...evaluate.protocol import GradientEvaluator
 from ...logs import logger
 from ...models.confidence import EXP, is_zero
-from ...photos import Photos, check_agreement
+from ...photos import check_agreement
 from ...pixels import unpack
 from ...results.landings import NEVER
 from ...results.transfer import Transfer
 from ...run.checkpoint import Saved
-from ...run.monitor import progress_bar
-from ...run.record import environment
+from ...run.monitor import Status
+from ...run.record import model_settings
+from ...run.rounds import Rounds
 from ...run.runner import Run, device_for
-from ...run.signals import HeldSignals
-from .first_transfers import watch
-from .model_set import ModelSet
+from ...run.scoring import Scoring
+from ...run.search import Search
+from ...run.workers import Message
+from .first_transfers import FirstTransfers
+from .model_set import ModelSet, Scorers
 from .records import PENDING, PhotoRecords
 
 _JUDGED_AT_ONCE = {"cpu": 16, "cuda": 256}
-_CHECKS_A_SOURCE = 10  # about how often a victim sees a photograph
 
 
-class _Signalled(Exception):
-    pass
-
-
-@dataclasses.dataclass
-class Plan:
+class Plan(NamedTuple):
     methods: list[Method]
     sources: list[int]
     limit: int | None
     seed: int
-    backend: str
-    precision: str
-    batch_size: int | None
 
 
-class PhotoStudy:
-    def __init__(self, run: Run, panel: ModelSet, photos: Photos, plan: Plan) -> None:
-        self._run, self._panel, self._plan, self._began = run, panel, plan, time.perf_counter()
-        classes = len(panel.classifiers[0].natural_labels)
-        self._book = PhotoRecords(photos, plan.seed, classes, len(plan.methods), len(panel.names))
-        self._config = {"images": "photographs", "labelled": photos.labelled, "seed": plan.seed}
+class PhotoStudy(Search[Transfer]):
+    has_partial_result = False
+
+    def __init__(self, run: Run, models: ModelSet, scorers: Scorers, records: PhotoRecords, plan: Plan) -> None:
+        self._run, self._models, self._scorers, self._records, self._plan = run, models, scorers, records, plan
+        self._rounds = Rounds(run.workers)
+        self._status = Status(0, 0, unit="photographs")
+        self._notes: dict[str, Any] = {"seconds": 0, "routes": {}}
+        self._count = 0  # of the photographs that it took to keep enough
+        self._scoring: dict[tuple[int, int], Scoring[GradientEvaluator]] = {}  # of the attack and source under way
+        self._finished = False
+        self._config = {"images": "photographs", "labelled": records.photos.labelled, "seed": plan.seed}
         self._config |= {"attacks": {method.name: method.settings() for method in plan.methods}}
-        # All that a checkpoint must match. The limit and the sources may change.
-        self._settings = self._config | {"attacks": [method.name for method in plan.methods]}
-        self._settings |= {f"{m.name}'s {name}": value for m in plan.methods for name, value in m.settings().items()}
-        self._settings["the number of models"] = len(panel.names)
-        for number, (model, classifier) in enumerate(zip(panel.config["models"], panel.classifiers, strict=True), 1):
-            self._settings |= {f"model {number}'s {name}": value for name, value in model.items() if name != "name"}
-            self._settings[f"model {number}'s output"] = {"sample": classifier.sample_scores}
-            self._settings[f"model {number}'s scores"] = {"signature": classifier.signature}
-        self._settings |= {"backend": plan.backend, "precision": plan.precision}
-        run.workers.require_same_job(
-            self._settings | {"photographs": photos.count, "limit": plan.limit, "sources": plan.sources}
-        )
-        saved = run.checkpoint and run.checkpoint.load(self._settings, 0)
-        state, earlier = run.workers.share(*(saved or ({}, {})))
-        self._notes = earlier or {"id": uuid.uuid4().hex, "seconds": 0, "routes": {}}
-        if state:
-            self._book.restore(state, run.workers.share({}, bool(run.checkpoint and run.checkpoint.replace))[1])
-            logger.info("Resuming from the checkpoint.")
+        # The limit and the sources may change from one run to the next.
+        self.settings = self._config | {"attacks": [method.name for method in plan.methods]}
+        self.settings |= {f"{m.name}'s {name}": value for m in plan.methods for name, value in m.settings().items()}
+        self.settings["the number of models"] = len(models.names)
+        for number, (classifier, model) in enumerate(zip(models.classifiers, models.config["models"], strict=True), 1):
+            self.settings |= model_settings(classifier, model, number)
+        self.settings |= {"backend": run.options["backend"], "precision": run.options["precision"]}
+        run.workers.require_same_job({"photographs": len(records.kept), "limit": plan.limit, "sources": plan.sources})
 
-    def perform(self, scope: contextlib.ExitStack) -> Transfer:
-        plan, book, run = self._plan, self._book, self._run
-        sample = unpack(book.read(torch.arange(min(2, len(book.kept)), device="cpu"))[0].images)
-        expected = min(len(book.kept), plan.limit or len(book.kept)) // run.workers.count + 1
-        expected *= 1 + _CHECKS_A_SOURCE * len(plan.sources) * len(plan.methods)
-        self._panel.open(scope, run.options.device, expected, plan.batch_size)
-        for job in (self._job(source, 2, 1) for source in plan.sources):  # refuse before any long work
-            try:
-                Gradient(job, sample, "reference")
-            except SpoofError as error:
-                raise SpoofError(
-                    f"{error}. To keep it as a victim only, name the other models as the sources"
-                ) from error
-            check_request(job.classifier, job.device, plan.backend, plan.precision)
-        self._held, finished = (
-            HeldSignals(*[signal.SIGINT, signal.SIGTERM] * (run.options.checkpoint is not None)),
-            False,
-        )
-        with self._held:
-            try:
-                with contextlib.suppress(_Signalled):
-                    count = self._choose()
-                    self._attack(book.kept[:count].nonzero()[:, 0])
-                    finished = True
-            finally:
-                self._save(finished)
-        if self._held.caught:
-            signal.raise_signal(self._held.caught)  # the work is on disk: let the signal do what it would have
-        if not finished:
-            raise SystemExit(128 + (self._held.caught or signal.SIGTERM))
-        config = self._config | self._panel.config | {"sources": plan.sources, "id": self._notes["id"]}
-        config |= {"routes": self._notes["routes"], "seconds": self._seconds(), "workers": run.workers.count}
-        names = [book.name(row) for row in range(count)]
-        return Transfer(book.records(count), names, self._panel.labels, config | environment(run.device))
-
-    def _choose(self) -> int:
-        """Judge the clean photographs until enough are kept, and return how many that took."""
-        book, limit = self._book, self._plan.limit or len(self._book.kept)
-        said = torch.full((len(self._panel.names), len(book.kept)), -1, dtype=torch.int32, device="cpu")
-
-        def judge(rows: Tensor) -> dict[str, Tensor]:
-            (levels, labels), checksum = book.read(rows)
-            images = unpack(levels)
-            answers = torch.stack([self._panel.logits(model, images).argmax(1) for model in range(len(said))])
-            labels = labels if book.photos.labelled else answers[0]
-            return {
-                "rows": rows,
-                "label": labels,
-                "kept": (answers == labels).all(0),
-                "checksum": checksum,
-                "said": answers,
-            }
-
-        def enter(news: dict[str, Tensor]) -> None:
-            book.enter(news)
-            said[:, news["rows"]] = news["said"].int()
-            self._progress.update(len(news["rows"]))
-
-        unjudged = (~book.judged).nonzero()[:, 0]
-        batches = unjudged.split(_JUDGED_AT_ONCE[self._run.device.type]) if len(unjudged) else ()
-        with self._bar(len(unjudged), "photographs"):
-            self._share_out(batches, judge, enter, lambda rows: int(book.kept[: rows[0]].sum()) >= limit)
-        if book.photos.labelled and (fresh := said[0] >= 0).any():
-            book.judged[fresh] = False  # if they are refused, the checkpoint must not let a second try through
-            for name, answers in zip(self._panel.names, said, strict=True):
-                check_agreement(book.label[fresh], answers[fresh].long(), name)
-            book.judged[fresh] = True
-        kept = book.kept.nonzero()[:, 0]
-        if not len(kept):
-            test = "gets right; are the labels the models' own?" if book.photos.labelled else "agrees on"
-            raise SpoofError(f"among {len(book.kept):,} photographs, there is none that every model {test}")
-        return int(kept[limit - 1]) + 1 if len(kept) >= limit else len(book.kept)
-
-    def _attack(self, kept: Tensor) -> None:
-        plan, book = self._plan, self._book
-        cells = [(attack, source) for attack in range(len(plan.methods)) for source in plan.sources]
-        pending = {cell: kept[book.fooled_at[kept, *cell] == PENDING] for cell in cells}
-        most = sum(len(rows) * plan.methods[attack].iterations for (attack, _), rows in pending.items())
-        if self._run.workers.rank == 0 and most:
-            logger.info("Attacking %s photographs, for at most %s iterations.", f"{len(kept):,}", f"{most:,}")
-        with self._bar(most // self._run.workers.count, "iterations"):
-            for cell, rows in pending.items():
-                if len(rows):
-                    self._attack_cell(*cell, rows, kept)
-
-    def _attack_cell(self, attack: int, source: int, pending: Tensor, kept: Tensor) -> None:
-        book, method, workers = self._book, self._plan.methods[attack], self._run.workers
-        job = self._job(source, len(kept), method.iterations)
-        gradient = Gradient(
-            job, unpack(book.read(kept[:SAMPLE_SIZE])[0].images), self._plan.backend, self._plan.precision
-        )
-        routes, cell_name = self._notes["routes"], f"{method.name} on {self._panel.names[source]}"
-        earlier = routes.get(cell_name, str(gradient.route)).split(", ")  # a resumed study may take another
-        routes[cell_name] = ", ".join(dict.fromkeys([*earlier, str(gradient.route)]))
-
-        def attack_batch(rows: Tensor) -> dict[str, Tensor]:
-            clean, before = unpack(book.read(rows)[0].images.to(job.device)), self._progress.n
-            descent = Descent(
-                clean, book.targets(rows).to(job.device), True, gradient, job.plain_logits, book.seeds(rows)
+    def resume(self, saved: Saved) -> None:
+        run = self._run
+        if saved.state:
+            self._records.restore(
+                saved.state, run.workers.share({}, bool(run.checkpoint and run.checkpoint.replace))[1]
             )
+            self._notes = {name: saved.notes[name] for name in self._notes}
+        sample = self._images(torch.arange(len(self._records.kept), device="cpu")[:2])
+        for job in (self._job(source, 2, 1) for source in self._plan.sources):  # refuse before any long work
+            table = gradient_backends(sample.to(job.device))
             try:
-                fooled_at, found = watch(method, descent, book.label[rows], source, self._panel, self._tick)
-            except torch.OutOfMemoryError:
-                gradient.shrink()
-            else:
-                _require_signal(job, descent, fooled_at == NEVER)
-                self._progress.update(before + len(rows) * method.iterations - self._progress.n)  # what was not needed
-                cell = torch.tensor([attack, source], device="cpu")
-                events = torch.cat([rows[found[:, :1]], cell.expand(len(found), 2), found[:, 1:]], 1).int()
-                return {"rows": rows, "cell": cell, "fooled_at": fooled_at, "events": events}
-            return attack_share(rows)
+                choose(table, job, "reference", "fp32")
+            except SpoofError as error:
+                advice = "To keep it as a victim only, name the other models as the sources"
+                raise SpoofError(f"{error}. {advice}") from error
+            candidates(table, job, run.options["backend"], run.options["precision"])
 
-        def attack_share(rows: Tensor) -> dict[str, Tensor]:
-            parts = [attack_batch(part) for part in rows.split(gradient.batch_size)]
-            return parts[0] | {
-                name: torch.cat([part[name] for part in parts]) for name in ("rows", "fooled_at", "events")
-            }
+    def advance(self) -> Iterator[None]:
+        if not self._count:
+            yield from self._choose()
+        records, plan = self._records, self._plan
+        kept = records.kept[: self._count].nonzero()[:, 0]
+        most = self._iterations_left(kept)
+        if self._status.unit != "iterations":
+            self._status = Status(0, most, unit="iterations")
+            if self._run.workers.leads and most:
+                logger.info("Attacking %s photographs, for at most %s iterations.", f"{len(kept):,}", f"{most:,}")
+        for cell in ((attack, source) for attack in range(len(plan.methods)) for source in plan.sources):
+            while (pending := records.fooled_at[kept, *cell] == PENDING).any():
+                size = self._scoring_of(cell, kept).evaluator().batch_size
+                work = functools.partial(self._attack_batch, cell)
+                yield from self._rounds.play(kept, pending, size, work, records.enter)
+                self._progress(self._status.remaining - self._iterations_left(kept))  # the others', and the unneeded
+        self._finished = True
 
-        size = min(workers.share({}, gradient.batch_size)[1], ceil_div(len(pending), workers.count))
-        self._share_out(pending.split(size), attack_share, book.enter)
+    def recover(self) -> bool:
+        for scoring in self._scoring.values():
+            scoring.shrink()
+        return bool(self._scoring)
 
-    def _share_out(
-        self, batches: Sequence[Tensor], work: Callable[[Tensor], dict[str, Tensor]],
-        enter: Callable[[dict[str, Tensor]], None], enough: Callable[[Tensor], bool] = lambda _: False,
-    ) -> None:  # fmt: skip
-        """In rounds of one batch a worker, after each of which all know the same."""
-        workers, checkpoint = self._run.workers, self._run.checkpoint
-        for first in range(0, len(batches), workers.count):
-            if enough(batches[first]):
-                return
-            own, news = first + workers.rank, {}
-            with contextlib.suppress(_Signalled):
-                news = work(batches[own]) if own < len(batches) else {}
-            if self._held.caught:
-                self._save()  # before waiting for the other workers, who may be gone
-            for heard in filter(None, workers.exchange(news)):
-                enter(heard)
-            if workers.any(bool(self._held.caught)):
-                raise _Signalled
-            if checkpoint and checkpoint.due:
-                self._save()
+    def agree(self, stop: bool) -> bool:
+        return self._rounds.agree(stop)
+
+    def status(self) -> Status:
+        return self._status
+
+    def is_finished(self) -> bool:
+        return self._finished
+
+    def save(self) -> Saved:
+        return Saved(self._records.state(), self._notes)
+
+    def result(self, record: dict[str, Any], alone: bool) -> Transfer:
+        del record["stopped"]
+        seconds = self._notes["seconds"] + sum(record.pop("timings").values())  # 0.2.0's checkpoints hold the first
+        config = self._config | self._models.config | {"sources": self._plan.sources}
+        config |= {"routes": self._notes["routes"], "seconds": seconds} | record
+        names = [self._records.name(row) for row in range(self._count)]
+        return Transfer(self._records.first(self._count), names, self._models.labels, config)
+
+    def _choose(self) -> Iterator[None]:
+        """Judge the clean photographs until enough are kept."""
+        records = self._records
+        limit = self._plan.limit or len(records.kept)
+        said = torch.full((len(self._models.names), len(records.kept)), -1, dtype=torch.int32, device="cpu")
+
+        def enter(news: Message) -> None:
+            records.enter(news)
+            said[:, news["rows"]] = news["said"].int()
+            self._progress(len(news["rows"]))
+
+        rows, size = (~records.judged).nonzero()[:, 0], _JUDGED_AT_ONCE[self._run.device.type]
+        self._status = Status(0, len(rows), unit="photographs")
+        while (pending := ~records.judged[rows]).any() and records.kept[: rows[pending][0]].sum() < limit:
+            yield from self._rounds.play(rows, pending, size, self._judge_batch, enter)
+        if records.photos.labelled and (fresh := said[0] >= 0).any():
+            records.judged[fresh] = False  # if they are refused, the checkpoint must not let a second try through
+            for name, answers in zip(self._models.names, said, strict=True):
+                check_agreement(records.label[fresh], answers[fresh].long(), name)
+            records.judged[fresh] = True
+        kept = records.kept.nonzero()[:, 0]
+        if not len(kept):
+            test = "gets right; are the labels the models' own?" if records.photos.labelled else "agrees on"
+            raise SpoofError(f"among {len(records.kept):,} photographs, there is none that every model {test}")
+        self._count = int(kept[limit - 1]) + 1 if len(kept) >= limit else len(records.kept)
+
+    def _judge_batch(self, rows: Tensor) -> Iterator[Message]:
+        (levels, labels), checksum = self._records.read(rows)
+        images = unpack(levels)
+        said = torch.stack([self._scorers.logits(model, images).argmax(1) for model in range(len(self._models.names))])
+        labels = labels if self._records.photos.labelled else said[0]
+        yield {"rows": rows, "label": labels, "kept": (said == labels).all(0), "checksum": checksum, "said": said}
+
+    def _scoring_of(self, cell: tuple[int, int], kept: Tensor) -> Scoring[GradientEvaluator]:
+        if cell not in self._scoring:
+            method, source = self._plan.methods[cell[0]], cell[1]
+            job = self._job(source, len(kept), method.iterations)
+            table = gradient_backends(self._images(kept[:SAMPLE_SIZE]).to(job.device))
+            self._scoring = {cell: Scoring(table, job, self._run.options)}
+            self._scoring[cell].evaluator()
+            routes, name = self._notes["routes"], f"{method.name} on {self._models.names[source]}"
+            earlier = routes[name].split(", ") if name in routes else []  # a resumed study may take another
+            routes[name] = ", ".join(dict.fromkeys([*earlier, str(self._scoring[cell].route)]))
+        return self._scoring[cell]
+
+    def _attack_batch(self, cell: tuple[int, int], rows: Tensor) -> Iterator[Message]:
+        records, scoring = self._records, self._scoring[cell]
+        job, (attack, source) = scoring.job, cell
+        clean, targets = self._images(rows).to(job.device), records.targets(rows).to(job.device)
+        descent = Descent(clean, targets, True, scoring.evaluator(), job.plain_logits, records.seeds(rows))
+        transfers = FirstTransfers(descent, records.label[rows], source, self._scorers)
+        for iterate in self._plan.methods[attack].iterate(descent):
+            self._progress(len(iterate.rows))
+            yield {}
+            transfers.observe(iterate)
+        _require_signal(job, descent, transfers.fooled_at == NEVER)
+        found, place = transfers.events, torch.tensor(cell, device="cpu")
+        events = torch.cat([rows[found[:, :1]], place.expand(len(found), 2), found[:, 1:]], 1).int()
+        yield {"rows": rows, "cell": place, "fooled_at": transfers.fooled_at, "events": events}
+
+    def _images(self, rows: Tensor) -> Tensor:
+        return unpack(self._records.read(rows)[0].images)
 
     def _job(self, source: int, rows: int, steps: int) -> Job:
-        classifier = self._panel.classifiers[source].for_gradients()
-        return Job(classifier, device_for(classifier, self._run.options.device), rows, steps, self._plan.batch_size)
+        classifier, options = self._models.classifiers[source].for_gradients(), self._run.options
+        return Job(
+            PlacedModel(classifier, device_for(classifier, options["device"])), rows, steps, options["batch_size"]
+        )
 
-    def _bar(self, total: int, unit: str) -> Any:
-        self._progress = progress_bar(self._run.workers.rank == 0 and self._run.options.progress, total, unit=unit)
-        return contextlib.closing(self._progress)
+    def _iterations_left(self, kept: Tensor) -> int:
+        pending = (self._records.fooled_at[kept][..., self._plan.sources] == PENDING).sum((0, 2))
+        return sum(int(count) * method.iterations for count, method in zip(pending, self._plan.methods, strict=True))
 
-    def _tick(self, count: int) -> None:
-        self._progress.update(count)
-        if self._held.caught:
-            raise _Signalled
-
-    def _seconds(self) -> float:
-        return float(self._notes["seconds"] + time.perf_counter() - self._began)
-
-    def _save(self, finished: bool = False) -> None:
-        if self._run.checkpoint:
-            notes = {"settings": self._settings, "budget": 0, "reached": 0, "finished": finished}
-            self._run.checkpoint.save(Saved(self._book.state(), self._notes | notes | {"seconds": self._seconds()}))
+    def _progress(self, count: int) -> None:
+        done, remaining = self._status.done, self._status.remaining
+        self._status = self._status._replace(done=done + count, remaining=remaining - count)
 
 
 def _require_signal(job: Job, descent: Descent, failed: Tensor) -> None:
     """The tables would count an attack that had nothing to follow as the source's robustness."""
-    if job.classifier.activation != EXP or not failed.any():
+    classifier = job.model.classifier
+    if classifier.activation != EXP or not failed.any():
         return
     rows = failed.to(job.device)
     own = job.plain_logits(descent.best[rows]).gather(1, descent.classes[rows, None])
     if is_zero(own, EXP).any():
         raise SpoofError(
-            f"an attack on {job.classifier.name} had no signal, since its target's probability stayed at zero: "
+            f"an attack on {classifier.name} had no signal, since its target's probability stayed at zero: "
             "give that model's logits, or name the other models as the sources"
         )

@@ -23,7 +23,8 @@ class PhotoRecords:
             raise SpoofError(
                 "a transfer study reads each photograph several times, so it cannot take an IterableDataset"
             )
-        self.photos, self._classes, count = photos, classes, photos.count
+        self.photos, self._classes = photos, classes
+        count = photos.count
         draws = torch.tensor(np.fromiter((_hash(seed, photos.name(i)) for i in range(count)), np.int64, count))
         self._draws, self._order = draws.sort(stable=True)
         self._keys = torch.tensor([_hash(photos.name(i)) for i in self._order.tolist()], device="cpu")
@@ -91,8 +92,8 @@ class PhotoRecords:
         events[:, 0] = moved[events[:, 0]]
         self._events = [events[events[:, 0] >= 0].numpy()]
 
-    def records(self, count: int) -> dict[str, Tensor]:
-        """Of the first `count` rows."""
+    def first(self, count: int) -> dict[str, Tensor]:
+        """The records of the first `count` rows."""
         events = self.state()["events"].numpy()
         events = events[events[:, 0] < count]
         records = {name: getattr(self, name)[:count].clone() for name in ("kept", "label", "fooled_at")}

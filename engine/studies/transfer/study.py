@@ -1,12 +1,11 @@
 """Do attacks on one model fool others, and where do the misclassifications land? (Ozbulak et al.)"""
 
-import contextlib
 import inspect
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
 import torch
 
@@ -22,11 +21,14 @@ from ...reporting.groups import Pool, Runs, each_result
 from ...results.files import RESULT_FILE, find_saved
 from ...results.result import Result
 from ...results.transfer import Transfer
+from ...run.options import RunOptions, StudyOptions, with_defaults
 from ...run.record import environment
-from ...run.runner import CheckpointLike, Options, open_run
+from ...run.runner import open_run
 from .model_set import ModelSet, rank_of
 from .photographs import PhotoStudy, Plan
+from .records import PhotoRecords
 
+_CHECKS_A_SOURCE = 10  # about how often a victim sees a photograph
 _METHODS: dict[str, Callable[..., Method]] = {"pgd": PGD, "cw": CW}
 
 
@@ -41,32 +43,30 @@ def transfer(
     labelled: bool = True,
     limit: int | None = None,
     seed: int = 0,
-    backend: str = "auto",
-    precision: str = "auto",
-    device: str | torch.device | None = None,
-    batch_size: int | None = None,
-    checkpoint: CheckpointLike = None,
-    progress: bool | None = None,
-    distributed: bool = False,
+    **options: Unpack[StudyOptions],
 ) -> Transfer:
     """`images` are photographs to attack, or the results of fooling runs. docs/transfer.md has the options."""
+    shared = with_defaults(options, "transfer", StudyOptions)
     if are_runs(images):
         if pgd or cw or sources or limit:
             raise SpoofError(
                 "fooling images are only shown to the models: leave out the attacks' options, sources and limit"
             )
-        return _show_fooling_images(images, models, device, batch_size)  # type: ignore[arg-type]
+        return _show_fooling_images(cast(Runs, images), models, shared)
     seed = whole_number("seed", seed, 0, MAX_SEED)
     methods = _methods(as_list(attacks), {"pgd": pgd, "cw": cw}, seed)
     limit = None if limit is None else whole_number("limit", limit, 1)
-    panel = ModelSet(models)
-    if len(panel.names) < 2:
+    model_set = ModelSet(models)
+    if len(model_set.names) < 2:
         raise SpoofError("a transfer study needs at least two models")
-    plan = Plan(methods, _sources(sources, panel.names), limit, seed, backend, precision, batch_size)
-    options = Options(device=device, checkpoint=checkpoint, progress=progress, distributed=distributed)
-    with open_run(panel.classifiers[plan.sources[0]], options) as run, contextlib.ExitStack() as scope:
-        photos = open_photos(images, panel.shape, panel.labels if labelled else None)  # type: ignore[arg-type]
-        return PhotoStudy(run, panel, photos, plan).perform(scope)
+    plan = Plan(methods, _sources(sources, model_set.names), limit, seed)
+    with open_run(model_set.classifiers[plan.sources[0]], shared) as run:
+        photos = open_photos(cast(PhotoSource, images), model_set.shape, model_set.labels if labelled else None)
+        classes = len(model_set.classifiers[0].natural_labels)
+        records = PhotoRecords(photos, seed, classes, len(methods), len(model_set.names))
+        own = min(len(records.kept), limit or len(records.kept)) // run.workers.count + 1
+        with model_set.scorers(shared, own * (1 + _CHECKS_A_SOURCE * len(plan.sources) * len(methods))) as scorers:
+            return run.perform(PhotoStudy(run, model_set, scorers, records, plan))
 
 
 def are_runs(images: Any) -> bool:
@@ -107,21 +107,23 @@ def _sources(given: Sequence[int | str] | None, names: list[str]) -> list[int]:
     return list(range(len(names))) if given is None else sorted(set(map(find, as_list(given))))
 
 
-def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, device: Any, batch_size: int | None) -> Transfer:
-    began, results = time.perf_counter(), each_result(runs)
+def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, options: RunOptions) -> Transfer:
+    began = time.perf_counter()
+    results = each_result(runs)
     result: Result | None = next(results)
     assert result is not None
-    panel, pool, parts = ModelSet(models, tuple(result.images.shape[1:])), Pool(), []
-    with open_run(panel.classifiers[0], Options(device=device)) as run, contextlib.ExitStack() as scope:
-        panel.open(scope, device, len(result), batch_size)
+    model_set = ModelSet(models, tuple(result.images.shape[1:]))
+    pool, parts = Pool(), []
+    alone = with_defaults({"device": options["device"]}, "transfer")  # one pass is too little to save or share out
+    with open_run(model_set.classifiers[0], alone) as run, model_set.scorers(options, len(result)) as scorers:
         while result is not None:  # one at a time: each may take 600 MB
             name = f"the run on {result.config['model']['name']}"
-            panel.require_same_classes(result.labels, f"{panel.names[0]} and {name}")
-            if result.images.shape[1:] != panel.shape:
+            model_set.require_same_classes(result.labels, f"{model_set.names[0]} and {name}")
+            if result.images.shape[1:] != model_set.shape:
                 raise SpoofError(
-                    f"the images of {name} are shaped {tuple(result.images.shape[1:])}, the others {panel.shape}"
+                    f"the images of {name} are shaped {tuple(result.images.shape[1:])}, the others {model_set.shape}"
                 )
-            logits = [panel.logits(model, result.images) for model in range(len(panel.names))]
+            logits = [scorers.logits(model, result.images) for model in range(len(model_set.names))]
             parts.append({
                 "run": torch.full_like(result.targets, pool.add(result)),
                 "target": result.targets,
@@ -130,8 +132,8 @@ def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, device: Any,
                 "rank": torch.stack([rank_of(result.targets, scores) for scores in logits], 1),
             })  # fmt: skip
             result = next(results, None)
-        config = {"images": "fooling images", **panel.config, "seconds": time.perf_counter() - began}
+        config = {"images": "fooling images", **model_set.config, "seconds": time.perf_counter() - began}
         records = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         return Transfer(
-            records, [group.title for group in pool.groups()], panel.labels, config | environment(run.device)
+            records, [group.title for group in pool.groups()], model_set.labels, config | environment(run.device)
         )

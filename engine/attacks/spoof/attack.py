@@ -1,0 +1,174 @@
+"""`engine.spoof`: which climbs advance next, on which worker. The climb itself is in algorithm.py."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from ...errors import SpoofError
+from ...evaluate.backend import Table
+from ...evaluate.job import Job
+from ...evaluate.placed import PlacedModel
+from ...evaluate.protocol import EditEvaluator, PlainModel, Screen
+from ...evaluate.tables import EDITS, SCREENS
+from ...evaluate.waves import MAX_DEPTH
+from ...integers import ceil_div, whole_number
+from ...kernels.climb.draw import make_streams
+from ...models.classifier import Model
+from ...models.labels import Targets
+from ...results.result import Result
+from ...run.attack import Attack
+from ...run.checkpoint import Saved
+from ...run.memory import check_memory
+from ...run.monitor import Status
+from ...run.options import RunOptions, with_defaults
+from ...run.runner import Run, open_run
+from ...run.workers import Message
+from ...store import digest_of
+from ..goal import Objective, make_goal
+from .algorithm import algorithm_1, climb
+from .screened import screened_climb
+from .start import start_images
+from .state import SpoofState
+from .wave import Wave
+
+_EXCHANGE_SECONDS = 2.0
+
+Climber = PlainModel | EditEvaluator | Screen
+
+
+def spoof(
+    model: Model,
+    T: int = 50_000,
+    *,
+    targets: Targets = None,
+    seed: int = 0,
+    init: str | Tensor = "black",
+    levels: int | None = 256,
+    stop_at: float | None = None,
+    objective: Objective | None = None,
+    speculation: int | None = None,
+    screen: bool = False,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
+    budget = whole_number("T", T, 1)
+    goal = make_goal(objective, stop_at)
+    shared = with_defaults(options, "spoof")
+    if speculation is not None:
+        speculation = whole_number("speculation", speculation, 1, MAX_DEPTH)
+        if speculation > (shared["batch_size"] or MAX_DEPTH):
+            raise SpoofError(f"speculation={speculation} needs a batch_size at least as large")
+    with open_run(model, shared) as run:
+        classifier, shape = run.classifier, run.classifier.input_shape
+        streams = make_streams(shape, classifier.targets(targets), seed, levels)
+        check_memory(len(streams.targets), shape, classifier.num_classes)
+        goal = goal._replace(activation=classifier.activation)
+        state = SpoofState(streams, start_images(init, shape, streams), goal, run.device)
+        rows = ceil_div(len(streams.targets), run.workers.count)
+        placed = PlacedModel(classifier, run.device)
+        job = Job(placed, rows, budget, shared["batch_size"], speculation, has_objective=bool(objective))
+        config = {"attack": "spoof", "T": budget, "screened": bool(screen), **state.settings(init)}
+        return run.perform(SpoofAttack(run, SCREENS if screen else EDITS, job, config, state))
+
+
+class SpoofAttack(Attack[Climber, Result]):
+    budget_name = "T"
+
+    def __init__(self, run: Run, table: Table[Climber], job: Job, config: dict[str, Any], state: SpoofState) -> None:
+        start = {"the start images' hash": digest_of({"": state.start})}
+        super().__init__(run, table, job, config, state.goal.identity(run, state.streams.targets) | start)
+        self._state = state
+        self._wave: Wave | None = None
+        self._wave_size = 0
+        self._mine = torch.zeros_like(state.steps, dtype=torch.bool)
+        self._settled = run.workers.count == 1
+        self._others: list[Message] = []  # their waves, as last heard of
+        self._next_exchange = time.monotonic() + _EXCHANGE_SECONDS
+
+    def resume(self, saved: Saved) -> None:
+        super().resume(saved)
+        self._mine[self.run.workers.share_of(self._state.unfinished(self.budget).nonzero()[:, 0])] = True
+
+    def advance(self) -> Iterator[None]:
+        evaluator = self.scoring.evaluator()
+        self._wave_size = evaluator.wave_size
+        while wave := self._state.next_wave(self.budget, evaluator.wave_size, self._mine):
+            for count in _climb(wave, evaluator):
+                self._wave = wave
+                self._state.count_calls(count)
+                yield
+            self._wave = None
+            self._state.record(wave)
+            del wave  # before the next takes as much memory
+        # All workers leave after the same exchange: the one at which none had anything left.
+        while not self._settled:
+            self._next_exchange = 0
+            yield
+
+    def recover(self) -> bool:
+        self._wave = None
+        return super().recover()
+
+    def agree(self, stop: bool) -> bool:
+        return time.monotonic() >= self._next_exchange and self._exchange(stop)
+
+    def status(self) -> Status:
+        steps, odds = self._state.steps.clone(), self._state.odds.clone()
+        for live in (*self._others, self._live()):
+            if "wave_rows" in live:
+                steps[live["wave_rows"]] = live["wave_steps"]
+                odds[live["wave_rows"]] = live["wave_odds"]
+        remaining = (self.budget - steps)[~(odds >= self._state.goal.stop_odds)]
+        return Status(int(steps.sum()), int(remaining.sum()), odds.sigmoid())
+
+    def state(self) -> tuple[dict[str, Tensor], int]:
+        # A half-done slice is done again on resuming, which keeps every rounding. Paid queries are kept.
+        return self._state.tensors(self._wave if self.classifier.opaque else None)
+
+    def restore(self, saved: Saved) -> None:
+        self._state.restore(saved.state, self.budget, rewind=not self.classifier.opaque)
+
+    def outcome(self, config: dict[str, Any], alone: bool) -> Result:
+        state = self._state
+        if self._wave:
+            state.record(self._wave)
+            self._wave = None
+        if not alone and self.run.workers.count > 1:
+            self._exchange(stop=True)
+        images = state.current_images()
+        waiting = (state.steps == 0) & (len(state.start) == 1)
+        if waiting.any():  # an early stop need not score one start image a thousand times
+            stand_ins = torch.arange(len(images), device="cpu").where(~waiting, waiting.byte().argmax())
+            rows, places = stand_ins.unique(return_inverse=True)
+            logits = self.final_logits(images[rows], alone)[places]
+        else:
+            logits = self.final_logits(images, alone)
+        config |= {"wave_size": self._wave_size, "model_calls": state.model_calls}
+        return state.result(logits, self.classifier.labels, config)
+
+    def _live(self) -> Message:
+        if not (wave := self._wave):
+            return {}
+        return {"wave_rows": wave.rows, "wave_steps": wave.climbs.step.cpu(), "wave_odds": wave.climbs.odds.cpu()}
+
+    def _exchange(self, stop: bool) -> bool:
+        workers = self.run.workers
+        busy = (self._state.unfinished(self.budget) & self._mine).any()
+        flags = {"stop": torch.tensor(stop, device="cpu"), "busy": busy}
+        messages = workers.exchange(self._state.news(self._mine) | self._live() | flags)
+        self._others = [message for rank, message in enumerate(messages) if rank != workers.rank]
+        for message in self._others:
+            self._state.merge(message)
+        self._next_exchange = time.monotonic() + _EXCHANGE_SECONDS
+        self._settled = not any(message["busy"] for message in messages)
+        return any(message["stop"] for message in messages)
+
+
+def _climb(wave: Wave, evaluator: Climber) -> Iterator[int]:
+    """Take a wave through its slice, yielding how many images the model has scored since."""
+    if isinstance(evaluator, PlainModel):
+        return algorithm_1(wave, evaluator)
+    return screened_climb(wave, evaluator) if isinstance(evaluator, Screen) else climb(wave, evaluator)
