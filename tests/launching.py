@@ -9,12 +9,12 @@ import pytest
 
 
 @contextlib.contextmanager
-def torchrun(workers, *arguments):
+def torchrun(workers, *arguments, program=("-m", "engine")):
     if sys.platform != "linux":
         pytest.skip("names Linux's loopback interface")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(workers)]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "-m", "engine", *arguments]
+    command = [*launcher, *program, *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
         try:
@@ -23,8 +23,8 @@ def torchrun(workers, *arguments):
             job.terminate()
 
 
-def finish_under_torchrun(workers, *arguments):
-    with torchrun(workers, *arguments) as job:
+def finish_under_torchrun(workers, *arguments, **options):
+    with torchrun(workers, *arguments, **options) as job:
         output = job.communicate(timeout=300)[0]
     assert job.returncode == 0, output
     return output

@@ -46,7 +46,7 @@ def assert_same_run(result, expected):
 
 def exit_code_of_doomed(*arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "engine.attacks.spoof.algorithm"])
+    context.set_forkserver_preload(["torch._dynamo", "engine.attacks.spoof.attack"])
     process = context.Process(target=long_run.doomed, args=arguments)
     process.start()
     process.join(120)
