@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 import engine
 from engine.attacks.gradient.descent import to_levels
+from engine.display.table import Table
 from engine.evaluate.probe import clock
 from engine.models.modes import resolve_device
 from engine.photos import open_photos
 from engine.pixels import unpack
-from engine.results.table import Table
 from engine.run.record import environment
 
 from .figures import record

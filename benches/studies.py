@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import engine
-from engine.results.pictures import to_picture
+from engine.pixels import to_picture
 
 from .scaling import RESNET18, timed_command
 

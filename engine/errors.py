@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -14,6 +15,16 @@ def cause_of(error: BaseException, limit: int = 300) -> str:
     """Another library's exception as one short line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "…"
+
+
+@contextlib.contextmanager
+def reported_as(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Raise "problem: cause" in place of an exception of these kinds, or with none given, of any."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except caught as error:
+        raise SpoofError(f"{problem}: {cause_of(error)}") from error
 
 
 def check_function(name: str, function: Any, *parameters: str) -> None:

@@ -1,6 +1,8 @@
-"""Images held in as few bytes as keeps them exact."""
+"""Images held in as few bytes as keeps them exact, and as Pillow's pictures."""
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 _ROUNDING = 1e-4  # undoing a normalisation in fp32 leaves far less, and an 8-bit level is 40 times this
@@ -42,3 +44,14 @@ def cast_values(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.uint8 and values.is_floating_point():
         values = (values * 255).round()
     return values.to(dtype)
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """RGB for three channels. Any other number is laid side by side in grey, which loses nothing."""
+    pixels = cast_values(image, torch.uint8)
+    return Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else torch.hstack([*pixels])).numpy())
+
+
+def from_picture(picture: Image.Image) -> Tensor:
+    """A grey or RGB picture as uint8, C×H×W."""
+    return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)

@@ -56,7 +56,7 @@ def _read_start(init: str, channels: int) -> Any:
     from PIL import Image, ImageOps
 
     from ..attacks.spoof.start import INITS
-    from ..results.pictures import from_picture
+    from ..pixels import from_picture
 
     if init in INITS:
         return init

@@ -32,7 +32,7 @@ def execute(given: argparse.Namespace) -> None:
     import torch.distributed
 
     from ..models.classifier import Classifier
-    from ..results.files import check_folder, holds_result
+    from ..results.files import check_folder
     from ..run.checkpoint import Checkpoint
     from ..run.workers import launched
     from ..studies.kept_runs import run_whole
@@ -50,7 +50,7 @@ def execute(given: argparse.Namespace) -> None:
         options |= {flag: getattr(given, flag) for flag in _SHARED_FLAGS}
         result = run_whole(given.attack, classifier, checkpoint=checkpoint, distributed=distributed, **options)
         if leads:
-            known = holds_result(folder, result) and not given.overwrite
+            known = result.is_saved_in(folder) and not given.overwrite
             if not known:
                 result.save(folder, overwrite=True)
             print(result.summary())

@@ -9,8 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import SpoofError, cause_of
-from ..pixels import cast_values
-from ..results.pictures import from_picture, to_picture
+from ..pixels import cast_values, from_picture, to_picture
 
 _MARGIN = (1 - 224 / 256) / 2  # ImageNet's usual centre crop
 

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..display.table import Percent, Row, Seconds, Table
 from ..errors import SpoofError
 from ..models.identity import computes_the_same
 from ..presets import TITLES
 from ..results.files import RESULT_FILE, find_saved
 from ..results.result import Result
-from ..results.table import Percent, Row, Seconds, Table
 from ..store import digest_of
 
 Runs = Result | str | os.PathLike[str] | Iterable[Result | str | os.PathLike[str]]
 
 POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are then over classes."
+_MARKS = {"screened": "screened", "stopped": "stopped early"}
 _SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened")
 
 
@@ -45,7 +46,7 @@ def each_result(runs: Runs) -> Iterator[Result]:
         raise SpoofError("no run was given")
 
 
-class Figures(NamedTuple):
+class RunScores(NamedTuple):
     """A result without its images."""
 
     config: dict[str, Any]
@@ -58,7 +59,7 @@ class Figures(NamedTuple):
     curve: Tensor  # (N, S)
 
     @classmethod
-    def of(cls, result: Result) -> "Figures":
+    def of(cls, result: Result) -> "RunScores":
         per_step = result.config["population"] / len(result) if "population" in result.config else 1
         silent = result.no_signal
         confidence, success, pcr = (
@@ -72,7 +73,7 @@ class Figures(NamedTuple):
 @dataclasses.dataclass
 class Group:
     labels: list[str]
-    runs: list[Figures] = dataclasses.field(default_factory=list)
+    runs: list[RunScores] = dataclasses.field(default_factory=list)
     variant: int = 0  # among the models that are described alike, but compute otherwise
     model: str = ""  # these two tell it from the others that it was pooled with
     attack: str = ""
@@ -93,9 +94,9 @@ class Group:
     def by_class(self, values: Iterable[Tensor]) -> Tensor:
         """The mean over seeds, of one tensor for each run. A seed that was run twice counts once."""
         seeds = list({run.config["seed"] for run in self.runs})
-        places = [torch.searchsorted(self.classes, run.targets) for run in self.runs]
         cells = [
-            place * len(seeds) + seeds.index(run.config["seed"]) for place, run in zip(places, self.runs, strict=True)
+            torch.searchsorted(self.classes, run.targets) * len(seeds) + seeds.index(run.config["seed"])
+            for run in self.runs
         ]
         rows = torch.cat(list(values)).double()
         sums = rows.new_zeros((2, len(self.classes) * len(seeds), *rows.shape[1:]))
@@ -110,14 +111,11 @@ class Group:
         return queries, self.by_class(run.curve[:, at.clamp(min=0)] for run, at in zip(self.runs, places, strict=True))
 
     def metrics(self) -> Row:
-        confidence, success, pcr, queries = (
-            self.by_class(getattr(run, name) for run in self.runs)
-            for name in ("confidence", "success", "pcr", "queries")
-        )
-        seeds = len({run.config["seed"] for run in self.runs})
+        names = ("confidence", "success", "pcr", "queries")
+        confidence, success, pcr, queries = (self.by_class(getattr(run, name) for run in self.runs) for name in names)
         return {
             "classes": len(self.classes),
-            "seeds": seeds,
+            "seeds": len({run.config["seed"] for run in self.runs}),
             "runtime": Seconds(sum(sum(run.config["timings"].values()) for run in self.runs) / len(self.runs)),
             "median confidence": Percent(confidence.nanquantile(0.5)),
             "mean confidence": Percent(confidence.nanmean()),
@@ -131,10 +129,12 @@ class Group:
         """What makes its figures unlike those of a whole black-box run in fp32."""
         precisions = sorted({str(run.config["precision"]) for run in self.runs})
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
-        marks = [mark for mark in marks if mark != "fp32"] + ["screened"] * bool(self.config.get("screened"))
+        marks = [mark for mark in marks if mark != "fp32"]
+        if self.config.get("screened"):
+            marks.append("screened")
         if silent := sum(int(run.success.isnan().sum()) for run in self.runs):
             marks.append(f"no signal in {silent:,} of {sum(len(run.targets) for run in self.runs):,} climbs")
-        return marks + ["stopped early"] * any(run.config["stopped"] for run in self.runs)
+        return [*marks, "stopped early"] if any(run.config["stopped"] for run in self.runs) else marks
 
 
 class Pool:
@@ -153,22 +153,21 @@ class Pool:
         variant = self._variant_of(config)
         model = [config["model"], variant, result.activation]
         key = _text_of([*model, cut_short, cells, start, *map(config.get, _SETTINGS)])
-        self._groups.setdefault(key, Group(result.labels, variant=variant)).runs.append(Figures.of(result))
+        self._groups.setdefault(key, Group(result.labels, variant=variant)).runs.append(RunScores.of(result))
         return list(self._groups).index(key)
 
     def groups(self) -> list[Group]:
         groups = list(self._groups.values())
-        variants = collections.defaultdict(list)
-        for group in groups:
-            variants[group.config["model"]["name"]].append(group.config["model"])
-        for group in groups:
-            model = group.config["model"]
-            group.model, group.attack = _model_title(model, variants[model["name"]]), attack_title(group.config)
+        models = [group.config["model"] for group in groups]
+        for group, model in zip(groups, models, strict=True):
+            group.model = _model_title(model, [other for other in models if other["name"] == model["name"]])
+            group.attack = attack_title(group.config)
             if len(self._variants[_text_of(model)]) > 1:
                 group.model += f", variant {group.variant + 1}"
         titles = collections.Counter(group.title for group in groups)
         for number, group in enumerate(groups, start=1):
-            group.attack += f" #{number}" * (titles[group.title] > 1)
+            if titles[group.title] > 1:
+                group.attack += f" #{number}"
         return groups
 
     def _variant_of(self, config: dict[str, Any]) -> int:
@@ -190,21 +189,26 @@ def attack_title(config: dict[str, Any]) -> str:
     if "population" in config:
         details = [f"{config['population']:,} × {config['generations']:,}"]
     else:
-        details = [f"T = {config['T']:,}"] + [f"{config['init']} start"] * (config["init"] != "black")
-        details += [f"{config['levels']} levels" if config["levels"] else "continuous"] * (config["levels"] != 256)
+        details = [f"T = {config['T']:,}"]
+        if config["init"] != "black":
+            details.append(f"{config['init']} start")
+        if config["levels"] != 256:
+            details.append(f"{config['levels']} levels" if config["levels"] else "continuous")
     details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
-    details += ["screened"] * bool(config.get("screened")) + ["stopped early"] * bool(config["stopped"])
+    details += [mark for name, mark in _MARKS.items() if config.get(name)]
     return f"{TITLES[config['attack']]} ({', '.join(details)})"
 
 
 def _model_title(model: dict[str, Any], namesakes: list[dict[str, Any]]) -> str:
-    def varies(*names: str) -> bool:
-        return any(other[name] != model[name] for other in namesakes for name in names)
-
-    details = [f"weights {str(model['weights_sha256'])[:8]}"] * varies("weights_sha256")
-    details += ["normalised" if model["mean"] else "not normalised"] * varies("mean", "std")
-    details += ["×".join(map(str, model["input_shape"]))] * varies("input_shape")
-    return ", ".join([str(model["name"]), *details])
+    varying = {name for other in namesakes for name in model if other.get(name) != model[name]}
+    details = [str(model["name"])]
+    if "weights_sha256" in varying:
+        details.append(f"weights {str(model['weights_sha256'])[:8]}")
+    if varying & {"mean", "std"}:
+        details.append("normalised" if model["mean"] else "not normalised")
+    if "input_shape" in varying:
+        details.append("×".join(map(str, model["input_shape"])))
+    return ", ".join(details)
 
 
 def comparison(groups: list[Group]) -> Table:

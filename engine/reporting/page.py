@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..display.html import data_address, image_address, render
+from ..display.table import Table
 from ..errors import SpoofError
 from ..logs import logger
 from ..models.classifier import summarise_model
 from ..models.labels import printable, short_name
 from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, writing_to
-from ..results.page import data_address, image_address, render
 from ..results.result import Result
-from ..results.summary import records
-from ..results.table import Table
 from ..results.transfer import Transfer
 from ..run.checkpoint import CHECKPOINT_FILE
 from ..store import check_writable
@@ -41,20 +41,23 @@ def report(
 ) -> Path:  # fmt: skip
     """Folders are searched to any depth. `tables` take the place of the comparison table."""
     path = checked_report_path(out, overwrite)
-    results, studies = _sorted_out([runs] if isinstance(runs, Result | Transfer | str | os.PathLike) else runs)
-    pool, climbs, left_out = Pool(), {}, 0
+    results, studies = _results_and_studies([runs] if isinstance(runs, Result | Transfer | str | os.PathLike) else runs)
+    pool = Pool()
+    climbs = {}
+    left_out = 0
     images: list[dict[str, Any]] = []
     shown: collections.Counter[int] = collections.Counter()
     for result in each_result(results) if results else ():
         number = pool.add(result)
         if number not in climbs and "log_steps" in result.extras:
-            climbs[number] = [m | {"address": image_address(m.pop("image"))} for m in moments_of(result, None, None)]
+            climbs[number] = list(moments_of(result, None, None))
         if shown[number] >= _GALLERY_A_GROUP:
             left_out += len(result)
             continue
         shown[number] += len(result)
         images += _gallery_entries(result, number, may_shrink=shown[number] > _ALWAYS_EXACT)
-    groups, fitting = pool.groups(), _thinned(images)
+    groups = pool.groups()
+    fitting = _thinned(images)
     by_model = collections.defaultdict(list)
     for group in groups:
         by_model[group.model].append((group.attack, group))
@@ -63,7 +66,8 @@ def report(
         curves=[(model, _chart(draw_curves, lines, model)) for model, lines in by_model.items()],
         heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
         climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
-        images=fitting, left_out=left_out + len(images) - len(fitting), studies=studies,
+        images=fitting, left_out=left_out + len(images) - len(fitting),
+        studies=[(study.config["images"], study.heading(), study.tables()) for study in studies],
     )  # fmt: skip
     with writing_to(path.parent):
         path.write_text(page.lstrip(), encoding="utf-8", errors="backslashreplace")
@@ -84,12 +88,13 @@ def checked_report_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def _sorted_out(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
+def _results_and_studies(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
     results: list[Any] = []
     studies: list[Transfer] = []
     for entry in entries:
         if isinstance(entry, str | os.PathLike):
-            saved, transfers = find_saved(entry, RESULT_FILE), find_saved(entry, TRANSFER_FILE)
+            saved = find_saved(entry, RESULT_FILE)
+            transfers = find_saved(entry, TRANSFER_FILE)
             finished = {file.parent for file in (*saved, *transfers)}
             for folder in sorted({file.parent for file in find_saved(entry, CHECKPOINT_FILE)} - finished):
                 logger.warning("Left out %s, which is unfinished: its own command resumes it.", folder)
@@ -107,7 +112,7 @@ def _sorted_out(entries: Iterable[Entry]) -> tuple[list[Any], list[Transfer]]:
 
 
 def _gallery_entries(result: Result, group: int, may_shrink: bool) -> Iterator[dict[str, Any]]:
-    for image, row in zip(result.images, records(result), strict=True):
+    for image, row in zip(result.images, result.rows(), strict=True):
         yield {name: row[name] for name in ("target", "success", "no_signal", "pcr")} | {
             "group": group,
             "seed": str(result.config["seed"]),  # it may not fit a JavaScript number
@@ -139,9 +144,8 @@ def _settings(groups: list[Group]) -> list[str]:
 
 def _chart(draw: Callable[[Any, Axes], Figure], what: Any, title: str | None = None) -> str:
     """As SVG with real text, so that the browser's fonts serve names in any script."""
-    from matplotlib import rc_context
-
-    file, ax = io.BytesIO(), Figure((4.8, 3.3), layout="constrained").add_subplot()
+    file = io.BytesIO()
+    ax = Figure((4.8, 3.3), layout="constrained").add_subplot()
     with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings(action="ignore"):
         if title:
             ax.set_title(printable(title), fontsize="medium", parse_math=False)

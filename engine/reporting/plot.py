@@ -11,14 +11,14 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
-from torch import Tensor
 
+from ..display.pictures import FOOLED, NOT_FOOLED
+from ..display.summary import class_title, tiles_of
 from ..errors import SpoofError
 from ..integers import whole_number
 from ..models.labels import as_list, printable, resolve_targets
-from ..results.pictures import FOOLED, NOT_FOOLED, to_picture
+from ..pixels import to_picture
 from ..results.result import Result
-from ..results.summary import class_title, tiles_of
 from .groups import Group, Pool, Runs
 
 OneRun = Result | str | os.PathLike[str]
@@ -34,9 +34,8 @@ def curves(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
     for name, given in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
         for group in (groups := Pool(given).groups()):
             own = f"{name}" + "".join(f" ({mark})" for mark in group.marks() if mark in ("screened", "stopped early"))
-            lines.append(
-                (group.title if name is None else own if len(groups) == 1 else f"{name}: {group.title}", group)
-            )
+            named = own if len(groups) == 1 else f"{name}: {group.title}"
+            lines.append((group.title if name is None else named, group))
     return draw_curves(lines, ax or _new_figure(4.8, 3.2).add_subplot())
 
 
@@ -54,13 +53,14 @@ def progress(
     """One SPOOF climb at several steps; by default, the one that ends at the median confidence."""
     moments = list(moments_of(_loaded(result), target, steps))
     figure = figure or _new_figure(_TILE_INCHES * len(moments), _TILE_INCHES + 0.7)
-    figure.suptitle(_inert(moments[0]["title"]), fontsize="medium")
+    figure.suptitle(_escaped(moments[0]["title"]), fontsize="medium")
     return _draw_tiles(figure, moments, len(moments))
 
 
 def gallery(result: OneRun, count: int = 20, columns: int = 5, figure: Figure | None = None) -> Figure:
     """The first `count` images, captioned in green where the target is top-1."""
-    tiles = tiles_of(_loaded(result), whole_number("count", count, 1, 400))
+    result = _loaded(result)
+    tiles = tiles_of(result.images[: whole_number("count", count, 1, 400)], result.rows(), result.labels)
     columns = min(whole_number("columns", columns, 1), len(tiles))
     figure = figure or _new_figure(_TILE_INCHES * columns, (_TILE_INCHES + 0.4) * math.ceil(len(tiles) / columns))
     return _draw_tiles(figure, tiles, columns)
@@ -69,7 +69,8 @@ def gallery(result: OneRun, count: int = 20, columns: int = 5, figure: Figure | 
 def draw_curves(lines: list[tuple[str, Group]], ax: Axes) -> Figure:
     if not lines:
         raise SpoofError("no run was given")
-    handles, ends = [], []
+    handles = []
+    ends = []
     for (_, group), dashes in zip(lines, itertools.cycle(_DASHES)):
         queries, confidence = group.curves()
         low, median, high = confidence.nanquantile(confidence.new_tensor([0.25, 0.5, 0.75]), dim=0)
@@ -86,29 +87,29 @@ def draw_curves(lines: list[tuple[str, Group]], ax: Axes) -> Figure:
     ax.spines[["top", "right"]].set_visible(False)
     legend = ax.legend(handles, ["line"] * len(handles), frameon=False, fontsize="small")
     for text, (label, _) in zip(legend.get_texts(), lines, strict=True):  # given later, a leading _ does not hide it
-        text.set_text(_inert(label))
+        text.set_text(_escaped(label))
     return _figure_of(ax)
 
 
 def draw_heat_map(group: Group, ax: Axes) -> Figure:
     queries, confidence = group.curves()
-    end, classes = max(float(queries[-1]), 1), group.classes.tolist()
-    columns = (
-        torch.searchsorted(queries, torch.linspace(0, end, 250, dtype=queries.dtype, device="cpu"), right=True) - 1
-    )
+    end = max(float(queries[-1]), 1)
+    classes = group.classes.tolist()
+    even = torch.linspace(0, end, 250, dtype=queries.dtype, device="cpu")
+    columns = (torch.searchsorted(queries, even, right=True) - 1).clamp(min=0)
     extent = (0, end, len(classes) - 0.5, -0.5)
     shown = ax.imshow(
-        confidence[:, columns.clamp(min=0)].numpy(), vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+        confidence[:, columns].numpy(), vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
     )
     if len(classes) <= _NAMED_CLASSES:
-        ax.set_yticks(range(len(classes)), [_inert(class_title(group.labels, c)) for c in classes], fontsize="x-small")
+        names = [_escaped(class_title(group.labels, index)) for index in classes]
+        ax.set_yticks(range(len(classes)), names, fontsize="x-small")
     else:
-        rows = [
-            int(row) for row in MaxNLocator(5, integer=True).tick_values(0, len(classes)) if 0 <= row < len(classes)
-        ]
+        ticks = MaxNLocator(5, integer=True).tick_values(0, len(classes))
+        rows = [int(row) for row in ticks if 0 <= row < len(classes)]
         ax.set_yticks(rows, [str(classes[row]) for row in rows])
     ax.set(xlabel="Queries per class", ylabel="Class")
-    ax.set_title(_inert(f"{group.attack}\n{group.model}"), fontsize="medium")
+    ax.set_title(_escaped(f"{group.attack}\n{group.model}"), fontsize="medium")
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     _figure_of(ax).colorbar(shown, ax=ax, format=PercentFormatter(1), label="Confidence")
@@ -125,20 +126,22 @@ def moments_of(result: Result, target: int | str | None, steps: Sequence[int] | 
             raise SpoofError(f"class {index} is not among this run's targets")
         row = result.targets.tolist().index(index)
     result.images_at(0, [row])  # refuses a run that cannot be replayed
-    known, last = result.history.steps, int(result.queries[row])
+    known = result.history.steps
+    last = int(result.queries[row])
     wanted = [round(last * share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)] if steps is None else as_list(steps)
     places = {int((known <= whole_number("a step", step, 0, int(known[-1]))).sum()) - 1 for step in wanted}
     if steps is None:
         places = {*places, int((known < last).sum())}
     if not places:
         raise SpoofError("steps is empty")
-    title = class_title(result.labels, int(result.targets[row])) + ", screened" * bool(result.config.get("screened"))
+    screened = ", screened" if result.config.get("screened") else ""
+    title = class_title(result.labels, int(result.targets[row])) + screened
     for place in sorted(places):
-        step, confidence = min(int(known[place]), last), float(result.history.confidence[row, place])
+        step = min(int(known[place]), last)
         yield {
             "title": title,
             "image": result.images_at(step, [row])[0],
-            "caption": f"step {step:,}\n{confidence:.2%}",
+            "caption": f"step {step:,}\n{result.history.confidence[row, place]:.2%}",
             "success": bool(result.history.success[row, place]),
         }
 
@@ -154,10 +157,9 @@ def _draw_tiles(figure: Figure, tiles: list[dict[str, Any]], columns: int) -> Fi
     for ax in places:
         ax.set_axis_off()
     for ax, tile in zip(places, tiles, strict=False):
-        image: Tensor = tile["image"]
         # With no interpolation, PDF and SVG files hold the very pixels.
-        ax.imshow(np.asarray(to_picture(image)), cmap="gray", vmin=0, vmax=255, interpolation="none")
-        ax.set_title(_inert(tile["caption"]), fontsize="small", color=FOOLED if tile["success"] else NOT_FOOLED)
+        ax.imshow(np.asarray(to_picture(tile["image"])), cmap="gray", vmin=0, vmax=255, interpolation="none")
+        ax.set_title(_escaped(tile["caption"]), fontsize="small", color=FOOLED if tile["success"] else NOT_FOOLED)
     return figure
 
 
@@ -172,6 +174,6 @@ def _figure_of(ax: Axes) -> Figure:
     return figure.figure  # type: ignore[no-any-return]
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     """Matplotlib would read what stands between two dollars as a formula."""
     return "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")

@@ -3,22 +3,26 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..display.pictures import image_names, write_gallery, write_images
+from ..display.summary import Columns, attack_name, fooling_headline, fooling_summary, rows_of, tiles_of
+from ..display.table import Row, write_csv
 from ..errors import SpoofError
 from ..integers import whole_number
 from ..kernels.climb.draw import make_streams
 from ..kernels.elites.genomes import Genomes
-from ..models.classifier import summarise_model
-from ..models.confidence import SOFTMAX, confidence_in, is_zero
+from ..models.confidence import confidence_in, is_zero
 from ..pixels import pack, unpack
-from . import files
+from .base import Contents, ScoredImages
 from .climb_log import ClimbLog
-from .summary import attack_name, headline, summary_lines, tiles_of
+from .files import TABLE_FILE, has_derived_files
 
 _ROW_FIELDS = ("targets", "logits", "first_success", "pcr", "accepted", "queries")
+_COLUMNS = ("confidence", "predicted", "success", "first_success", "pcr", "accepted", "queries")
 
 
 class History(NamedTuple):
@@ -28,9 +32,7 @@ class History(NamedTuple):
 
 
 @dataclass(repr=False, eq=False)
-class Result:
-    """All tensors are on the CPU. `logits`, and all that follows from them, come from the plain model."""
-
+class Result(ScoredImages):
     images: Tensor  # float32, N×C×H×W, in [0, 1]
     targets: Tensor
     logits: Tensor
@@ -44,17 +46,8 @@ class Result:
     extras: dict[str, Tensor] = field(default_factory=dict)  # what only this attack keeps
 
     @property
-    def activation(self) -> str:
-        """What turns `logits` into the model's own confidence: softmax, sigmoid or exp."""
-        return str(self.config.get("activation", SOFTMAX))
-
-    @property
     def confidence(self) -> Tensor:
         return confidence_in(self.logits, self.targets, self.activation)
-
-    @property
-    def predicted(self) -> Tensor:
-        return predicted_by(self.logits, self.activation)
 
     @property
     def success(self) -> Tensor:
@@ -80,24 +73,21 @@ class Result:
         rows = range(len(self)) if rows is None else [whole_number("a row", row, 0, len(self) - 1) for row in rows]
         streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
         start = unpack(self.extras["start"].expand_as(self.images)[list(rows)]).contiguous()
-        steps, offsets = self.extras["log_steps"], self.extras["log_offsets"]
-        log = ClimbLog(steps, offsets, self.extras.get("log_effective_steps", steps))
+        steps = self.extras["log_steps"]
+        log = ClimbLog(steps, self.extras["log_offsets"], self.extras.get("log_effective_steps", steps))
         return log.replay_(start, streams, step, rows)
 
     def summary(self, rows: int = 20) -> str:
         """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
-        return "\n".join([summarise_model(self.config["model"]), *summary_lines(self, rows)])
+        return fooling_summary(self._columns(), self.labels, self.config, rows)
 
-    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the result, its table, a PNG for each target and a gallery."""
-        tensors = {name: getattr(self, name) for name in _ROW_FIELDS} | {"images": pack(self.images)}
-        tensors |= {f"history.{name}": tensor for name, tensor in self.history._asdict().items()}
-        tensors |= {f"extras.{name}": tensor for name, tensor in self.extras.items()}
-        files.save_result(self, tensors, folder, overwrite)
+    def rows(self) -> list[Row]:
+        """As in results.csv."""
+        return [{"target": row["target"], "name": self.labels[row["target"]]} | row for row in rows_of(self._columns())]
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
-        tensors, notes = files.load_result(folder)
+        tensors, notes = cls._read(folder)
         try:
             return cls(
                 images=unpack(tensors["images"]),
@@ -110,21 +100,44 @@ class Result:
         except KeyError as error:
             raise SpoofError(f"the result in {folder} is damaged: it has no {error}") from error
 
-    def __len__(self) -> int:
-        return len(self.targets)
+    def is_saved_in(self, folder: Path) -> bool:
+        """Whether these images and query counts are saved there already, with every file."""
+        try:
+            saved = self.load(folder)
+        except SpoofError:
+            return False
+        same = saved.images.equal(self.images) and saved.queries.equal(self.queries) and saved.labels == self.labels
+        return same and has_derived_files(folder, saved.targets.tolist(), saved.labels, saved.config)
+
+    def mend_folder(self, folder: Path) -> None:
+        """In the folder that it was loaded from, write the derived files again if any is missing or damaged."""
+        if not has_derived_files(folder, self.targets.tolist(), self.labels, self.config):
+            self._replace_derived(folder, self._derived_in(folder))
 
     def __repr__(self) -> str:
-        return f"<Result of {attack_name(self)} on {self.config['model']['name']}: {headline(self)}>"
+        headline = fooling_headline(self._columns())
+        return f"<Result of {attack_name(self.config)} on {self.config['model']['name']}: {headline}>"
 
     def _repr_html_(self) -> str:
-        from .page import image_address, render
+        from ..display.html import render
 
-        shown = tiles_of(self, 10)
-        tiles = [tile | {"address": image_address(tile["image"])} for tile in shown]
-        return render("result.html", summary=self.summary(len(shown)), tiles=tiles)
+        tiles = tiles_of(self.images[:10], self.rows(), self.labels)
+        return render("result.html", summary=self.summary(len(tiles)), tiles=tiles)
 
+    def _columns(self) -> Columns:
+        columns = {"target": self.targets} | {name: getattr(self, name) for name in _COLUMNS}
+        screened = self.targets.new_full((len(self),), bool(self.config.get("screened"))).bool()
+        return columns | {"screened": screened, "no_signal": self.no_signal}
 
-def predicted_by(logits: Tensor, activation: str) -> Tensor:
-    """−1 where the scores are NaN, or all zero."""
-    unscored = logits.isnan().any(1) | is_zero(logits, activation).all(1)
-    return logits.argmax(1).where(~unscored, -1)
+    def _contents(self) -> Contents:
+        tensors = {name: getattr(self, name) for name in _ROW_FIELDS} | {"images": pack(self.images)}
+        tensors |= {f"history.{name}": tensor for name, tensor in self.history._asdict().items()}
+        tensors |= {f"extras.{name}": tensor for name, tensor in self.extras.items()}
+        return tensors, {"config": self.config, "labels": self.labels}
+
+    def _write_derived(self, folder: Path) -> dict[str, Any]:
+        rows = self.rows()
+        write_csv(folder / TABLE_FILE, rows)
+        write_images(self.images, image_names(self.targets.tolist(), self.labels), folder)
+        write_gallery(tiles_of(self.images, rows, self.labels), folder)
+        return self.config

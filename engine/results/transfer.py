@@ -7,18 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
+from ..display.landings import FoolingCounts, PhotoCounts
+from ..display.table import Table, write_csv
 from ..errors import SpoofError
 from ..models.classifier import summarise_model
 from ..models.labels import printable
-from ..store import read_store, write_store
-from .files import TRANSFER_FILE, check_folder, replacing_views
-from .landings import FoolingCounts, PhotoCounts
-from .table import Table, write_csv
+from .base import Contents, Saved
+from .files import TRANSFER_FILE
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class Transfer:
+class Transfer(Saved):
     """docs/transfer.md describes `records`, from which every table is counted."""
+
+    _FILE = TRANSFER_FILE
+    _KIND = "transfer study"
 
     records: dict[str, Tensor]
     names: list[str]  # of the photographs, or of the runs that made the fooling images
@@ -36,38 +39,34 @@ class Transfer:
         resized = [f"Images are resized for {name}, which takes another size." for name in self.config["resized"]]
         return [*models, *map(printable, resized), *self._counts().heading()]
 
-    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the records, and each table as CSV."""
-        path = check_folder(folder, overwrite)
-        try:
-            earlier = list(Transfer.load(path)._counts().sheets())
-        except SpoofError:  # with no study there, no table is known to be ours
-            earlier = []
-        notes = {"names": self.names, "labels": self.labels, "config": self.config}
-        write_store(path / TRANSFER_FILE, "transfer study", self.records, notes)
-        with replacing_views(path, earlier, self.config):
-            for name, rows in self._counts().sheets().items():
-                write_csv(path / name, rows)
-
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Transfer":
-        path = Path(folder).expanduser()
-        path = path if path.is_file() else path / TRANSFER_FILE
-        if not path.is_file():
-            raise SpoofError(f"there is no saved transfer study in {folder}: {TRANSFER_FILE} is missing")
-        records, notes = read_store(path, "transfer study")
+        records, notes = cls._read(folder)
         return cls(records, notes["names"], notes["labels"], notes["config"])
 
     def _counts(self) -> PhotoCounts | FoolingCounts:
         kind = PhotoCounts if self.config["images"] == "photographs" else FoolingCounts
-        return kind(
-            {name: tensor.numpy() for name, tensor in self.records.items()}, self.names, self.labels, self.config
-        )
+        arrays = {name: tensor.numpy() for name, tensor in self.records.items()}
+        return kind(arrays, self.names, self.labels, self.config)
+
+    def _contents(self) -> Contents:
+        return self.records, {"names": self.names, "labels": self.labels, "config": self.config}
+
+    def _derived_in(self, folder: Path) -> list[str]:
+        try:
+            return list(Transfer.load(folder)._counts().sheets())
+        except SpoofError:  # with no study there, no table is known to be ours
+            return []
+
+    def _write_derived(self, folder: Path) -> dict[str, Any]:
+        for name, rows in self._counts().sheets().items():
+            write_csv(folder / name, rows)
+        return self.config
 
     def __repr__(self) -> str:
         return f"<Transfer of {self.config['images']} among {', '.join(self.config['model_names'])}>"
 
     def _repr_html_(self) -> str:
-        from .page import render
+        from ..display.html import render
 
-        return render("transfer.html", study=self)
+        return render("transfer.html", heading=self.heading(), tables=self.tables())

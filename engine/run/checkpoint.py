@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from ..models.identity import same_signature
-from ..results.files import RESULT_FILE
-from ..results.views import LAST_FILE
+from ..results.files import LAST_FILE, RESULT_FILE
 from ..store import read_store, refuse_foreign, write_store
 
 CHECKPOINT_FILE = "checkpoint.safetensors"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..attacks.spoof.wave import Objective
+from ..display.summary import no_signal_notice
 from ..errors import SpoofError, cause_of, check_function
 from ..evaluate.choose import Choice, Route, check_request, choose
 from ..evaluate.job import Job
@@ -24,7 +25,6 @@ from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
 from ..models.state import preserved
 from ..results.result import Result
-from ..results.summary import no_signal_notice
 from .checkpoint import Checkpoint, Saved
 from .monitor import Callback, Monitor, Status
 from .record import environment, scores_record

@@ -15,14 +15,13 @@ import torch
 from ..attacks.map_elites.cppn import cppn_fool
 from ..attacks.map_elites.direct import direct_fool
 from ..attacks.spoof.algorithm import spoof
+from ..display.pictures import file_name
 from ..errors import SpoofError
 from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.identity import computes_the_same
-from ..results.files import RESULT_FILE, mend_views
-from ..results.pictures import file_name
+from ..results.files import LAST_FILE, RESULT_FILE
 from ..results.result import Result
-from ..results.views import LAST_FILE
 from ..run.checkpoint import CHECKPOINT_FILE, Checkpoint
 from ..run.record import scores_record
 from ..run.workers import Workers
@@ -78,7 +77,7 @@ def keep_run(
                     f"the run in {checkpoint.folder} is of a model that gives other scores than {classifier.name} "
                     "does now: give this one a name of its own (--name), or choose another folder"
                 )
-            mend_views(checkpoint.folder, kept)
+            kept.mend_folder(checkpoint.folder)
         return
     result = run_whole(attack, classifier, checkpoint=checkpoint, **options)
     if workers.rank == 0:

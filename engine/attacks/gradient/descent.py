@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...arrays import adopt
+from ...display.summary import no_signal_notice
 from ...errors import SpoofError
 from ...evaluate.gradient import SAMPLE_SIZE, Gradient
 from ...evaluate.job import Job
@@ -20,7 +21,6 @@ from ...models.classifier import Classifier, Model
 from ...models.labels import Targets, as_list
 from ...pixels import cast_values, in_unit_range, unpack
 from ...results.adversarial import Adversarial
-from ...results.summary import no_signal_notice
 from ...run.monitor import progress_bar
 from ...run.record import environment, scores_record
 from ...run.runner import Options, open_run

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...kernels.climb.odds import target_odds
 from ...models.confidence import confidence_in, stated_odds
-from ...results.result import History, predicted_by
+from ...results.base import predicted_by
+from ...results.result import History
 from ..spoof.state import HISTORY_POINTS
 from ..spoof.wave import Goal
 

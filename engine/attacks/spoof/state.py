@@ -13,8 +13,9 @@ from ...kernels.climb.advance import ACCEPTED_ON_TOP
 from ...kernels.climb.draw import Streams
 from ...models.confidence import confidence_in
 from ...pixels import changed_share, unpack
+from ...results.base import predicted_by
 from ...results.climb_log import ClimbLog
-from ...results.result import History, Result, predicted_by
+from ...results.result import History, Result
 from ...run.record import name_of
 from .wave import Goal, Objective, Wave
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...display.table import Seconds, Table, as_text, write_csv
 from ...errors import SpoofError
 from ...evaluate.choose import check_request
 from ...evaluate.job import Job
@@ -16,7 +17,6 @@ from ...models.modes import resolve_device
 from ...models.saved import MODEL_FILE
 from ...reporting.groups import each_result
 from ...reporting.page import checked_report_path, report
-from ...results.table import Seconds, Table, as_text, write_csv
 from ...run.workers import Workers
 from ...store import check_writable, digest_of
 from ..kept_runs import folder_name, is_finished, keep_run, quiet_runs

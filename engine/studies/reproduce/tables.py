@@ -1,9 +1,9 @@
 """An experiment's figures beside the paper's, with all that makes them unlike."""
 
+from ...display.table import Percent, Row, Seconds, Table
 from ...models.classifier import Classifier, summarise_model
 from ...models.loading import RANDOM
 from ...reporting.groups import POOLING_NOTE, Group, Pool
-from ...results.table import Percent, Row, Seconds, Table
 from ..retrain.retrainer import WHOLE_LAYER
 from .grid import Line, Narrowing, Series
 from .paper import SEEDS, Experiment, architecture_of, published

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Method
-from ...results.landings import NEVER
+from ...display.landings import NEVER
 from .model_set import rank_of
 
 _DOUBT = 0.05  # of the logits' size: far more than a low-precision pass is wrong by

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Method
+from ...display.landings import NEVER
 from ...errors import SpoofError
 from ...evaluate.gradient import SAMPLE_SIZE, Gradient, check_request
 from ...evaluate.job import Job
@@ -20,7 +21,6 @@ from ...logs import logger
 from ...models.confidence import EXP, is_zero
 from ...photos import Photos, check_agreement
 from ...pixels import unpack
-from ...results.landings import NEVER
 from ...results.transfer import Transfer
 from ...run.checkpoint import Saved
 from ...run.monitor import progress_bar

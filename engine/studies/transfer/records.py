@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...display.landings import EVENT_COLUMNS
 from ...errors import SpoofError
 from ...photos import Batch, Photos
-from ...results.landings import EVENT_COLUMNS
 
 PENDING = -2  # in `fooled_at`
 _READ_AT_ONCE = 64

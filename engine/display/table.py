@@ -56,10 +56,9 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, Percent):
         return f"{cell:.2%}"
     if isinstance(cell, Seconds):
-        unit, size = next(
-            (unit, size) for unit, size in (("h", 3600), ("min", 60), ("s", 1)) if cell >= 2 * size or size == 1
-        )
-        return f"{cell / size:,.1f} {unit}"
+        if cell >= 7200:
+            return f"{cell / 3600:,.1f} h"
+        return f"{cell / 60:,.1f} min" if cell >= 120 else f"{cell:,.1f} s"
     if isinstance(cell, int | float):
         return f"{cell:,.0f}" if cell == round(cell) else f"{cell:,.1f}"
     return printable(str(cell))

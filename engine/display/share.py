@@ -25,10 +25,11 @@ class Share(NamedTuple):
 
 def share_of(hits: NDArray[np.bool_], groups: NDArray[Any]) -> Share:
     """Wilson's interval, on as many cases as the spread between `groups` (whole numbers) shows them to be worth."""
-    total, found = len(hits), int(hits.sum())
-    if not total:
+    if not (total := len(hits)):
         return Share(0, 0, 0.0, 1.0)
-    p, sizes = found / total, np.bincount(groups)
+    found = int(hits.sum())
+    p = found / total
+    sizes = np.bincount(groups)
     count = int(np.count_nonzero(sizes))
     if 0 < found < total and count > 1:
         variance = ((np.bincount(groups, hits) - p * sizes) ** 2).sum() / total**2 * count / (count - 1)
@@ -38,7 +39,8 @@ def share_of(hits: NDArray[np.bool_], groups: NDArray[Any]) -> Share:
     else:  # no spread can be seen, so assume the worst: that a group's cases all go alike
         worth = total**2 / (sizes**2).sum()
     spread = _Z**2 / worth
-    middle, half = (p + spread / 2) / (1 + spread), math.sqrt(spread * (p * (1 - p) + spread / 4)) / (1 + spread)
+    middle = (p + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * (p * (1 - p) + spread / 4)) / (1 + spread)
     return Share(found, total, max(0.0, float(middle - half)), min(1.0, float(middle + half)))
 
 

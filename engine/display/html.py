@@ -9,7 +9,8 @@ import jinja2
 from PIL import Image
 from torch import Tensor
 
-from .pictures import FOOLED, NOT_FOOLED, to_picture
+from ..pixels import to_picture
+from .pictures import FOOLED, NOT_FOOLED
 
 _MOST_BYTES = 24_000  # of an image in a long gallery: sparse ones take a few thousand, and noise 150,000
 _PREVIEW_SIDE = 96
@@ -44,5 +45,5 @@ def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader(__package__ or "")
     options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
     templates = jinja2.Environment(loader=loader, autoescape=True, **options)
-    templates.globals["colours"] = FOOLED, NOT_FOOLED
+    templates.globals.update(colours=(FOOLED, NOT_FOOLED), image_address=image_address)
     return templates

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import engine
 from engine.attacks.gradient.descent import Descent, Iterate
+from engine.display.share import share_of
 from engine.models.labels import imagenet_labels
-from engine.results.share import share_of
 from engine.studies.transfer.first_transfers import watch
 
 PUG, BEAGLE, WOLF, LION, GOLDFISH, CANOE, GONDOLA = 254, 162, 269, 291, 1, 472, 576

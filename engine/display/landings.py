@@ -65,7 +65,8 @@ class PhotoCounts(_Counts):
     """An event is the first transfer of one (photograph, attack, source, victim)."""
 
     def heading(self) -> list[str]:
-        kept, test = self.records["kept"], "classifies rightly" if self.config["labelled"] else "agrees on"
+        kept = self.records["kept"]
+        test = "classifies rightly" if self.config["labelled"] else "agrees on"
         settings = [
             f"{name.upper()}: {', '.join(_setting(key, value) for key, value in options.items())}."
             for name, options in self.config["attacks"].items()
@@ -78,7 +79,7 @@ class PhotoCounts(_Counts):
         tables = [self._square(cells, attack, kind) for attack in self._attacks for kind in ("untargeted", "targeted")]
         paper = "The paper has about 60% in the top 3, and 71% in the top 5. Chance would put 0.4% in the top 5."
         title = "Untargeted transfers: the victim's rank of the wrong class, on the clean photograph"
-        tables.append(Table(title, list(self._ranks()), [paper] * (self.offset is not None)))
+        tables.append(Table(title, list(self._ranks()), [] if self.offset is None else [paper]))
         if self.offset is not None:
             rows = [self._collection(hierarchy.collection(name), self._untargeted) for name in _SHOWN]
             title = "Untargeted transfers that stay inside the photograph's collection"
@@ -108,7 +109,8 @@ class PhotoCounts(_Counts):
         return _where(self._events, ~self._events["targeted"])
 
     def _splits(self) -> Iterator[tuple[str, dict[str, Array]]]:
-        events, models = self._untargeted, self.config["model_names"]
+        events = self._untargeted
+        models = self.config["model_names"]
         yield "all", events
         for number, attack in enumerate(self._attacks if len(self._attacks) > 1 else ()):
             yield attack.upper(), _where(events, events["attack"] == number)
@@ -118,10 +120,11 @@ class PhotoCounts(_Counts):
             yield f"to {model}", _where(events, events["victim"] == number)
 
     def _matrix(self) -> Iterator[Row]:
-        kept, events, models = self.records["kept"].nonzero()[0], self._events, self.config["model_names"]
+        kept = self.records["kept"].nonzero()[0]
+        models = self.config["model_names"]
         for number, attack in enumerate(self._attacks):
             for source in self.config["sources"]:
-                own = _where(events, (events["attack"] == number) & (events["source"] == source))
+                own = _where(self._events, (self._events["attack"] == number) & (self._events["source"] == source))
                 for victim, name in enumerate(models):
                     found = _where(own, own["victim"] == victim)
                     targeted = np.isin(kept, found["photograph"][found["targeted"]])
@@ -137,7 +140,7 @@ class PhotoCounts(_Counts):
             if cell["attack"] == attack:
                 row = rows.setdefault(cell["source"], {"source \\ victim": cell["source"]})
                 row[cell["victim"]] = None if kind == "untargeted" and cell["source"] == cell["victim"] else cell[kind]
-        notes = ["The diagonal is the attack's success on the source itself."] * (kind == "targeted")
+        notes = ["The diagonal is the attack's success on the source itself."] if kind == "targeted" else []
         return Table(f"{attack.upper()}: photographs whose first transfer is {kind}", list(rows.values()), notes)
 
     def _ranks(self) -> Iterator[Row]:
@@ -165,7 +168,9 @@ class PhotoCounts(_Counts):
     def _branches(self) -> Iterator[Row]:
         for split, events in self._splits():
             for branch in map(hierarchy.collection, _BRANCHES):
-                own, whole = _where(events, self.members(branch)[events["label"]]), self._collection(branch, events)
+                own = _where(events, self.members(branch)[events["label"]])
+                sizes = self.close.sum(1)[own["label"]]
+                whole = self._collection(branch, events)
                 yield {
                     "split": split,
                     "branch": branch.name,
@@ -173,9 +178,7 @@ class PhotoCounts(_Counts):
                     "in the branch": whole["inside"],
                     "by chance": whole["by chance"],
                     "in the close collection": share_of(self.close[own["label"], own["landed"]], own["photograph"]),
-                    "close by chance": self._chance(
-                        self.close.sum(1)[own["label"]], self.close[own["label"], own["target"]]
-                    ),
+                    "close by chance": self._chance(sizes, self.close[own["label"], own["target"]]),
                 }
 
     def _photographs(self) -> Iterator[Row]:
@@ -185,10 +188,11 @@ class PhotoCounts(_Counts):
             yield row | {"target": int(target) if kept else None}
 
     def _transfers(self) -> Iterator[Row]:
-        models, attacks = self.config["model_names"], self._attacks
+        models = self.config["model_names"]
+        attacks = self._attacks
         for event in self.records["events"]:
             photograph, attack, source, victim, step, landed, rank = event.tolist()
-            label, target = int(self.records["label"][photograph]), int(self.records["target"][photograph])
+            label, target = (int(self.records[name][photograph]) for name in ("label", "target"))
             yield {
                 "photograph": self.names[photograph], "attack": attacks[attack], "source": models[source],
                 "victim": models[victim], "step": step, "label": label, "label name": self.name_of(label),
@@ -206,13 +210,8 @@ class FoolingCounts(_Counts):
         return [count, "Brackets hold 95% confidence intervals over target classes."]
 
     def tables(self) -> list[Table]:
-        return [
-            Table(
-                "What other models call the fooling images",
-                list(self._shares()),
-                [_CLOSE_NOTE] * (self.offset is not None),
-            )
-        ]
+        notes = [] if self.offset is None else [_CLOSE_NOTE]
+        return [Table("What other models call the fooling images", list(self._shares()), notes)]
 
     def sheets(self) -> dict[str, Iterable[Row]]:
         return {"fooling.csv": self._shares(), "transfers.csv": self._images()}

@@ -1,0 +1,126 @@
+"""An attack's figures as text. `columns` are those of its CSV file, with a row for each image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+from torch import Tensor
+
+from ..models.classifier import summarise_model
+from ..models.labels import printable, short_name
+from .table import Row
+
+Columns = dict[str, Tensor]
+
+_STOPS = {"signal": "an interruption", "callback": "the callback", "error": "an error"}
+
+
+def rows_of(columns: Columns) -> list[Row]:
+    lists = [column.tolist() for column in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+
+
+def class_title(labels: Sequence[str], index: int) -> str:
+    name = printable(short_name(labels[index]))[:26]
+    return f"class {index}" if name == str(index) else f"{index} {name}"
+
+
+def tiles_of(images: Tensor, rows: list[Row], labels: Sequence[str]) -> list[dict[str, Any]]:
+    """The images with their captions. There may be more rows than images."""
+    tiles = []
+    for image, row in zip(images, rows, strict=False):
+        outcome = "no signal" if row["no_signal"] else "top-1" if row["success"] else "not top-1"
+        screened = ", screened" if row["screened"] else ""
+        caption = f"{class_title(labels, row['target'])}\n{row['confidence']:.2%}, {outcome}{screened}"
+        tiles.append({"image": image, "success": row["success"], "caption": caption})
+    return tiles
+
+
+def attack_name(config: dict[str, Any]) -> str:
+    return f"{config['attack']} (screened)" if config.get("screened") else str(config["attack"])
+
+
+def no_signal_notice(no_signal: Tensor) -> str:
+    return (
+        f"{int(no_signal.sum()):,} of {len(no_signal):,} searches had no signal: the score to raise stayed at zero, "
+        "so they are not counted as failures. Give the model's logits, or start from another image."
+    )
+
+
+def fooling_headline(columns: Columns) -> str:
+    if columns["confidence"].isnan().all():
+        return f"no class scores, median PCR {columns['pcr'].quantile(0.5):.2%}"
+    silent = columns["no_signal"]
+    if silent.all():
+        return f"no signal for any of the {len(silent):,} targets"
+    confidence, success, pcr = (columns[name][~silent] for name in ("confidence", "success", "pcr"))
+    left_out = f"; no signal for {int(silent.sum()):,} more" if silent.any() else ""
+    return (
+        f"median confidence {confidence.nanquantile(0.5):.2%}, "
+        f"Fooling-ASR {success.float().mean():.1%} ({int(success.sum())} of {len(success)}), "
+        f"median PCR {pcr.quantile(0.5):.2%}{left_out}"
+    )
+
+
+def fooling_summary(columns: Columns, labels: Sequence[str], config: dict[str, Any], most_rows: int) -> str:
+    def name(index: int) -> str:
+        label = printable(short_name(labels[index])) if index >= 0 else "unscored"
+        return label if label == str(index) or index < 0 else f"{index} {label}"
+
+    rows = rows_of(columns)
+    table = [
+        [
+            name(row["target"]),
+            f"{row['confidence']:.2%}",
+            "no signal" if row["no_signal"] else "yes" if row["success"] else f"no: {name(row['predicted'])}",
+            f"{row['first_success']:,}" if row["first_success"] >= 0 else "never",
+            f"{row['pcr']:.2%}",
+            f"{row['accepted']:,}",
+        ]
+        for row in rows[:most_rows]
+    ]
+    headers = ("target", "confidence", "top-1", "first top-1", "PCR", "accepted")
+    lines = [
+        f"{attack_name(config)}, seed {config['seed']}, on {config['device']}: "
+        f"{config['backend']} {config['precision']} ({config['backend_reason']})",
+        "",
+        tabulate(table, headers, disable_numparse=True, colalign=("left", "right", "left", "right", "right", "right")),
+    ]
+    if len(rows) > most_rows:
+        lines.append(f"… and {len(rows) - most_rows:,} more")
+    queries = int(columns["queries"].sum())
+    seconds = config["timings"]["search"]
+    unit = f"proposals and {config['model_calls']:,} model calls" if config.get("screened") else "queries"
+    work = f"{queries:,} {unit} in {seconds:.1f} s ({queries / max(seconds, 1e-9):,.0f} a second)"
+    return _summary([*lines, "", fooling_headline(columns)], work, columns, config)
+
+
+def adversarial_headline(columns: Columns, config: dict[str, Any]) -> str:
+    aim, classes = ("targeted", columns["target"]) if config["targeted"] else ("untargeted", columns["label"])
+    attack = f"{aim} {config['attack'].upper()}"
+    if not len(classes):
+        return f"{attack} finished no image"
+    silent = int(columns["no_signal"].sum())
+    text = f"{attack} succeeds on {int(columns['success'].sum()):,} of {len(classes) - silent:,}"
+    if given := int((columns["success"] & (columns["clean_predicted"] == classes).eq(config["targeted"])).sum()):
+        text += f" ({given:,} needed no attack)"
+    if silent:
+        text += f", and had no signal on {silent:,} more"
+    return f"{text}, median L2 {columns['l2'].quantile(0.5):.3g}, largest L∞ {255 * columns['linf'].max():.3g}/255"
+
+
+def adversarial_summary(columns: Columns, config: dict[str, Any]) -> str:
+    work = (
+        f"{config['iterations']:,} iterations in {config['timings']['search']:.1f} s on {config['device']} "
+        f"({config['backend']} {config['precision']})"
+    )
+    return _summary([adversarial_headline(columns, config)], work, columns, config)
+
+
+def _summary(body: list[str], work: str, columns: Columns, config: dict[str, Any]) -> str:
+    lines = [summarise_model(config["model"]), *body]
+    if columns["no_signal"].any():
+        lines.append(no_signal_notice(columns["no_signal"]))
+    if stopped := config.get("stopped"):
+        lines.append(f"Stopped early, by {_STOPS[stopped]}.")
+    return "\n".join([*lines, f"{work}, after {config['timings']['setup']:.1f} s of set-up"])
