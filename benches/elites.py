@@ -27,12 +27,12 @@ LIVE_NODES = 50
 def grown_genomes(count: int, outputs: int, generations: int, seed: int, select: bool = False) -> Genomes:
     """Lineages of mutants. With `select`, a child stays only if no fewer of its nodes reach an output."""
     pool, rows = thread_pool(), torch.arange(count)
-    genomes, brood = Genomes.blank(count, outputs), Genomes.blank(count, outputs)
+    genomes, offspring = Genomes.blank(count, outputs), Genomes.blank(count, outputs)
     for generation in range(generations):
-        mutate_genomes_(pool, genomes, rows, brood, seed, generation)
-        before, after = (translate(pool, population)[1] for population in (genomes, brood))
+        mutate_genomes_(pool, genomes, rows, offspring, seed, generation)
+        before, after = (translate(pool, population)[1] for population in (genomes, offspring))
         kept = (after >= before) & (before < LIVE_NODES) | (not select)
-        genomes[kept] = brood[kept]
+        genomes[kept] = offspring[kept]
     return genomes
 
 

@@ -75,21 +75,22 @@ void bind_elites(py::module_& module) {
     module.attr("MAX_NODES") = MAX_NODES, module.attr("MAX_LINKS") = MAX_LINKS;
     module.attr("PROGRAM_LENGTH") = PROGRAM_LENGTH;
 
-    module.def("select_elites", [](Array fitness, Array best, Array winners, Array brood, Array archive) {
-        const int64_t children = fitness.shape(0), cells = fitness.shape(1), genes = brood.shape(1);
+    module.def("select_elites", [](Array fitness, Array best, Array winners, Array offspring, Array archive) {
+        const int64_t children = fitness.shape(0), cells = fitness.shape(1), genes = offspring.shape(1);
         select_elites(buffer<double>(fitness, children * cells), children, cells, buffer<double>(best, cells),
-                      buffer<int64_t>(winners, cells), buffer<int16_t>(brood, children * genes),
+                      buffer<int64_t>(winners, cells), buffer<int16_t>(offspring, children * genes),
                       buffer<int16_t>(archive, cells * genes), genes);
     });
 
     py::class_<ThreadPool>(module, "ThreadPool")
         .def(py::init<const std::string&, int>())
-        .def("breed", [](ThreadPool& pool, Array archive, Array parents, Array brood, std::optional<py::array> images,
-                         Array palette, uint64_t seed, uint32_t first_child, uint32_t generation, uint32_t threshold) {
-            const int64_t count = brood.shape(0), values = brood.shape(1), cells = archive.shape(0);
+        .def("breed", [](ThreadPool& pool, Array archive, Array parents, Array offspring,
+                         std::optional<py::array> images, Array palette, uint64_t seed, uint32_t first_child,
+                         uint32_t generation, uint32_t threshold) {
+            const int64_t count = offspring.shape(0), values = offspring.shape(1), cells = archive.shape(0);
             const int16_t* elites = buffer<int16_t>(archive, cells * values);
             const int64_t* rows = rows_below(parents, count, cells);
-            int16_t* genes = buffer<int16_t>(brood, count * values);
+            int16_t* genes = buffer<int16_t>(offspring, count * values);
             const Canvas canvas = images ? canvas_of(*images, palette) : Canvas{};
             if (images && (images->shape(0) != count || canvas.pixels() * canvas.channels != values))
                 throw py::value_error("the images do not fit the genes");
@@ -100,9 +101,9 @@ void bind_elites(py::module_& module) {
                 pool.kernels.breed(job, painted, row, first, end);
             });
         })
-        .def("mutate", [](ThreadPool& pool, std::array<py::array, 6> archive, Array parents, std::array<py::array, 6> brood,
-                          int outputs, uint64_t seed, uint32_t generation) {
-            const Population elites(archive, outputs), children(brood, outputs);
+        .def("mutate", [](ThreadPool& pool, std::array<py::array, 6> archive, Array parents,
+                          std::array<py::array, 6> offspring, int outputs, uint64_t seed, uint32_t generation) {
+            const Population elites(archive, outputs), children(offspring, outputs);
             const int64_t* rows = rows_below(parents, children.count, elites.count);
             pool.in_parts(1, children.count, 16, [&](int64_t, int64_t first, int64_t end) {
                 for (int64_t row = first; row < end; ++row) {

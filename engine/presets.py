@@ -1,14 +1,11 @@
 """The papers' sizes for each fooling attack. The command reads this without importing torch."""
 
 TITLES = {"spoof": "SPOOF", "direct": "Direct-Fool", "cppn": "CPPN-Fool"}
+_SHARED = {
+    "extended": {"population": 1_000, "generations": 50_000},
+    "mnist": {"population": 200, "generations": 200},
+}
 PRESETS = {
-    attack: {
-        name: {"population": population, "generations": generations}
-        for name, (population, generations) in {
-            "original": (400, original),
-            "extended": (1_000, 50_000),
-            "mnist": (200, 200),
-        }.items()
-    }
-    for attack, original in (("direct", 20_000), ("cppn", 5_000))
+    "direct": {"original": {"population": 400, "generations": 20_000}} | _SHARED,
+    "cppn": {"original": {"population": 400, "generations": 5_000}} | _SHARED,
 }

@@ -1,9 +1,11 @@
 """Tensors and their notes in one safetensors file: written whole or not at all, and checked when read."""
 
+import contextlib
 import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .errors import SpoofError, cause_of
+from .errors import SpoofError, cause_of, reported_as
 
 FORMAT_VERSION = 1
 
@@ -42,12 +44,7 @@ def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[s
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
     tensors = {name: t if name in owners else t.clone() for name, t in tensors.items()}  # none may share memory
     text = json.dumps(notes)
-    metadata = {
-        "kind": kind,
-        "format": str(FORMAT_VERSION),
-        "notes": text,
-        "sha256": digest_of(tensors, text),
-    }
+    metadata = {"kind": kind, "format": str(FORMAT_VERSION), "notes": text, "sha256": digest_of(tensors, text)}
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,13 +62,10 @@ def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[s
 
 
 def read_store(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            # Copied, since a mapped file would change under us if it were overwritten in place.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise SpoofError(f"{path} is damaged or unreadable: {cause_of(error)}") from error
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        # Copied, since a mapped file would change under us if it were overwritten in place.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if metadata.get("kind") != kind:
         raise SpoofError(f"{path} is not a spoof-engine {kind}")
     if metadata.get("format") != str(FORMAT_VERSION):
@@ -83,11 +77,14 @@ def read_store(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]
 
 def checksum_of(path: Path) -> str:
     """The one that the file states, without reading its tensors."""
-    try:
-        with safe_open(path, "pt") as file:
-            return str((file.metadata() or {}).get("sha256"))
-    except (OSError, SafetensorError) as error:
-        raise SpoofError(f"{path} is damaged or unreadable: {cause_of(error)}") from error
+    with _opened(path) as file:
+        return str((file.metadata() or {}).get("sha256"))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with reported_as(f"{path} is damaged or unreadable", OSError, SafetensorError), safe_open(path, "pt") as file:
+        yield file
 
 
 def digest_of(tensors: dict[str, Tensor], notes: str = "") -> str:

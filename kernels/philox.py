@@ -13,11 +13,16 @@ PARENT_STREAM = 0x7FFFFFFF
 def philox_reference(seed: int, *counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Four random 32-bit words for each counter of four words. Words are held in int64."""
     a, b, c, d = torch.broadcast_tensors(*counter)
-    low_key, high_key = seed & WORD, seed >> 32
+    low_key = seed & WORD
+    high_key = seed >> 32
     for _ in range(10):
         # The products wrap in int64, which keeps all 64 bits.
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b = (second >> 32 & WORD) ^ b ^ low_key, second & WORD
-        c, d = (first >> 32 & WORD) ^ d ^ high_key, first & WORD
-        low_key, high_key = (low_key + 0x9E3779B9) & WORD, (high_key + 0xBB67AE85) & WORD
+        first = a * 0xD2511F53
+        second = c * 0xCD9E8D57
+        a = (second >> 32 & WORD) ^ b ^ low_key
+        b = second & WORD
+        c = (first >> 32 & WORD) ^ d ^ high_key
+        d = first & WORD
+        low_key = (low_key + 0x9E3779B9) & WORD
+        high_key = (high_key + 0xBB67AE85) & WORD
     return a, b, c, d

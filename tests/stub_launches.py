@@ -32,7 +32,7 @@ from engine.evaluate.vit.gpu import HalfTokenEvaluator
 from engine.kernels import pixel
 from engine.kernels.climb.advance import Climbs, Scored, advance_
 from engine.kernels.delta.convolve import tilings_on
-from engine.kernels.elites.breed import Litter, breed_
+from engine.kernels.elites.breed import Variation, breed_
 from engine.kernels.elites.replace import select_elites_
 
 GPU = torch.device("cuda", 0)
@@ -60,7 +60,7 @@ def launch_elite_kernels():
     genes, parents = empty(4, 3 * 224 * 224, dtype=torch.int16), empty(4, dtype=torch.int64)
     for dtype, layout in ((torch.float16, torch.channels_last), (torch.float32, torch.contiguous_format)):
         for images in (empty(4, 3, 224, 224, dtype=dtype, memory_format=layout), None):
-            breed_(None, genes, parents, genes, images, empty(3, 256, dtype=dtype), Litter(0, 0, 5, 2**29))
+            breed_(None, genes, parents, genes, images, empty(3, 256, dtype=dtype), Variation(0, 0, 5, 2**29))
     for rows in (genes, genes[:, :0]):
         select_elites_(empty(4, 4, dtype=torch.float64), empty(4, dtype=torch.float64), rows, rows)
 

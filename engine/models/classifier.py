@@ -14,7 +14,7 @@ from ..errors import SpoofError
 from ..integers import whole_number
 from .confidence import SOFTMAX
 from .graph import Graph, GraphModel, trace
-from .identity import Signature, fingerprint_of
+from .identity import Signature, fingerprint_of, signature_of
 from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
 from .modes import CPU, arithmetic, evaluating, is_scripted, isolated, resolve_device, tensors_of
@@ -143,7 +143,7 @@ class Classifier:
     @property
     def signature(self) -> Signature:
         """Stands for what it computes, which no hash of its weights shows."""
-        return self._probe.signature
+        return signature_of(self._probe.logits, self.activation)
 
     @property
     def sample_scores(self) -> list[float]:
@@ -211,10 +211,11 @@ class Classifier:
 
     def facts(self) -> Facts:
         """For another `Classifier` of the same model."""
-        facts = Facts(self.input_shape, self.mean, self.std, self.labels, name=self.name, retraining=self.retraining)
-        facts.outputs, facts.output = self._probe.kind, self._stated.output
-        facts.activation, facts.batch_sizes = self._stated.activation, self._stated.batch_sizes
-        return facts
+        return Facts(
+            self.input_shape, self.mean, self.std, self.labels, name=self.name, retraining=self.retraining,
+            outputs=self._probe.kind, output=self._stated.output, activation=self._stated.activation,
+            batch_sizes=self._stated.batch_sizes,
+        )  # fmt: skip
 
     def network_facts(self) -> Facts:
         """For a `Classifier` of its `network`, which returns nothing but logits."""

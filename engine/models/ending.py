@@ -1,7 +1,7 @@
 """Which operation made a torch model's scores, and what went into it. It is seen as the model runs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +38,11 @@ class Ending(NamedTuple):
     source: Tensor | None  # what went into the operation, if the result is all that came out
 
 
-class Trail:
+class EndingLog(TorchFunctionMode):
     """The endings of every tensor that is shaped like class scores. It reads no values, so it can be traced."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._endings: list[Ending] = []
         self.sorts = False  # whether anything at all was put in order
 
@@ -51,9 +52,12 @@ class Trail:
                 return ending
         return None
 
-    def note(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], result: Any
-    ) -> None:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._note(func, args, kwargs or {}, result)
+        return result
+
+    def _note(self, function: object, arguments: tuple[Any, ...], options: dict[str, Any], result: Any) -> None:
         full_name = getattr(function, "__name__", "").split(".")[0]
         name = full_name.strip("_")
         if not arguments or not isinstance(arguments[0], Tensor):
@@ -102,35 +106,22 @@ def _reorders(index: Any) -> bool:
     return any(isinstance(part, Tensor | list) for part in (index if isinstance(index, tuple) else (index,)))
 
 
-class _Functions(TorchFunctionMode):
-    def __init__(self, trail: Trail) -> None:
-        super().__init__()
-        self.trail = trail
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.trail.note(func, args, kwargs or {}, result)
-        return result
-
-
 class _Operators(TorchDispatchMode):
-    def __init__(self, trail: Trail) -> None:
+    def __init__(self, endings: EndingLog) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.trail = trail
+        self.endings = endings
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.trail.note(func, args, kwargs or {}, result)
-        return result
+        return self.endings.__torch_function__(func, types, args, kwargs)
 
 
-def watching(trail: Trail, scripted: bool) -> contextlib.AbstractContextManager[Any]:
-    """TorchScript calls no Python functions, so it is watched at the dispatcher, which cannot be compiled."""
-    return _watching_operators(trail) if scripted else _Functions(trail)
+def recording(endings: EndingLog, scripted: bool) -> contextlib.AbstractContextManager[Any]:
+    """TorchScript calls no Python functions, so it is recorded at the dispatcher, which cannot be compiled."""
+    return _recording_operators(endings) if scripted else endings
 
 
 @contextlib.contextmanager
-def _watching_operators(trail: Trail) -> Iterator[None]:
+def _recording_operators(endings: EndingLog) -> Iterator[None]:
     # A fused graph would hide its steps.
-    with torch.jit.optimized_execution(False), _Operators(trail):  # type: ignore[attr-defined]
+    with torch.jit.optimized_execution(False), _Operators(endings):  # type: ignore[attr-defined]
         yield

@@ -101,15 +101,15 @@ def _by_name() -> dict[str, list[str]]:
 
 
 def _synset(given: int | str, among_classes: bool) -> str:
-    leaves, kind = imagenet_synsets(), "class" if among_classes else "collection"
+    leaves = imagenet_synsets()
+    kind = "class" if among_classes else "collection"
     if not isinstance(given, str):
         return list(leaves)[whole_number("an ImageNet class", given, 0, len(leaves) - 1)]
     matches = [synset for synset in _by_name().get(plain_name(given), ()) if synset in leaves or not among_classes]
     if not matches:
         close = difflib.get_close_matches(plain_name(given), _by_name().keys() - {plain_name(given)})
-        raise SpoofError(
-            f"no ImageNet {kind} is named {given!r}" + f"; did you mean {' or '.join(close)}?" * bool(close)
-        )
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+        raise SpoofError(f"no ImageNet {kind} is named {given!r}{hint}")
     if len({_collections()[synset].classes for synset in matches}) > 1:
         choices = "; ".join(f"{synset} ({_nodes()[synset].names}: {_size(synset)})" for synset in matches)
         raise SpoofError(f"{given!r} names more than one {kind}; give one's synset id: {choices}")

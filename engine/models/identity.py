@@ -46,7 +46,8 @@ def computes_the_same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bo
     if "signature" in first and "signature" in second:
         return same_signature(first["signature"], second["signature"])
     if "fingerprint" in first and "fingerprint" in second:
-        (size, *ours), (other_size, *theirs) = first["fingerprint"], second["fingerprint"]
+        size, *ours = first["fingerprint"]
+        other_size, *theirs = second["fingerprint"]
         # Either may have been rounded the other way.
         alike = all(abs(a - b) <= 1 for a, b in zip(ours, theirs, strict=False))
         return alike and math.isclose(float(size), float(other_size), rel_tol=0.1)

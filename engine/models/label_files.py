@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, reported_as
 from .label_tables import (
     NUMBER,
     Row,
@@ -24,6 +24,7 @@ from .label_tables import (
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 5
+_PARSING_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, csv.Error)
 # After comments and `name =`: a brace, or a bracket that does not open a line such as "[unknown]" or "[0] tench".
 _LITERAL = re.compile(r"""(\s*(#|//|```).*\n)*\s*(\w+\s*=\s*)?(\{|[\[(]\s*(["'\[({#]|\d+\s*,))""")
 _SEPARATOR = r"\s*[\t,;|:=]\s*|\s+-\s+|[.)\]]?\s+"
@@ -34,15 +35,11 @@ _TRAILING = re.compile(rf"""(?P<rest>.*?\S)(?P<gap>\s*[\t,;|:=]\s*|\s+)"?(?P<cel
 
 
 def read_label_file(path: Path) -> list[str]:
-    try:
+    with reported_as(f"cannot read class names from {path}, as UTF-8", OSError, ValueError):
         text = path.expanduser().read_text(encoding="utf-8-sig").strip()
-    except (OSError, ValueError) as error:
-        raise SpoofError(f"cannot read class names from {path}, as UTF-8: {cause_of(error)}") from error
-    try:
+    with reported_as(f"cannot read class names from {path}", *_PARSING_ERRORS):
         rows = rows_of_value(_parsed(text)) if _LITERAL.match(text) else _rows_of_lines(text.splitlines())
         labels = ordered_names([row._replace(name=row.name.strip()) for row in rows])
-    except (ValueError, TypeError, SyntaxError, RecursionError, csv.Error) as error:
-        raise SpoofError(f"cannot read class names from {path}: {cause_of(error)}") from error
     if "" in labels:
         raise SpoofError(f"{path} has no name for class {labels.index('')}: remove the blank line, or fill it")
     return labels

@@ -88,7 +88,8 @@ def _rows_of_mapping(mapping: Mapping[Any, Any]) -> list[Row]:
     for key in _LISTS:  # as in a transformers config.json
         if isinstance(mapping.get(key), Mapping | list | tuple):
             return rows_of_value(mapping[key])
-    keys, values = list(mapping), list(mapping.values())
+    keys = list(mapping)
+    values = list(mapping.values())
     by_name = all(map(is_number, values)) and not any(isinstance(value, str) for value in values)
     if all(map(is_number, keys)) and not are_ids(keys) and not (by_name and count_from_zero(values)):
         rows = rows_of_value(values)

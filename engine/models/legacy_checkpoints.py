@@ -39,7 +39,8 @@ class _Unpickler(pickle.Unpickler):
 
     def __init__(self, file: BinaryIO, stand_ins: Mapping[str, Any], storages: Mapping[str, Tensor]) -> None:
         super().__init__(file, encoding="utf-8")
-        self._known, self._storages = {**stand_ins, **_KNOWN}, storages
+        self._known = {**stand_ins, **_KNOWN}
+        self._storages = storages
         self.types: dict[str, torch.dtype] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -79,7 +80,8 @@ def read_legacy_checkpoint(file: BinaryIO, stand_ins: Mapping[str, Any]) -> Any:
     next_value()
     next_value()
     # A first pass, with None for each tensor, fails on a file that would alter one.
-    contents_begin, first_pass = file.tell(), _Unpickler(file, stand_ins, {})
+    contents_begin = file.tell()
+    first_pass = _Unpickler(file, stand_ins, {})
     first_pass.load()
     storages = {key: _read_storage(file, first_pass.types[key]) for key in next_value()}
     if storages.keys() != first_pass.types.keys():

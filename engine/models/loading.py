@@ -6,7 +6,7 @@ import json
 import sys
 import unittest.mock
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ _PAPER_NAMES = {
     "vit-b/16": "vit_b_16",
     "vit-l/16": "vit_l_16",
 }
+_NO_DOWNLOAD = "cannot download {}; check the name and the network"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 
 
@@ -88,7 +89,7 @@ def _build(name: str, pretrained: bool, head: dict[str, int]) -> Loaded:
         raise SpoofError(
             f"{name} is neither an ONNX file nor a saved model's folder, with a config.json or {MODEL_FILE}"
         )
-    with _fetching(name):
+    with _failing_as(DownloadError, _NO_DOWNLOAD.format(name)):
         config = Path(require("huggingface_hub", "hub").hf_hub_download(name, "config.json"))
     return Loaded(_from_config(config, name, "hf-hub", pretrained, head), name)
 
@@ -101,13 +102,14 @@ def _from_factory(file: Path, factory: str, head: dict[str, int]) -> Loaded:
 
 
 @contextlib.contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _failing_as(kind: type[SpoofError], problem: str) -> Iterator[None]:
+    """For another library's errors. Ours already say what is wrong."""
     try:
         yield
     except SpoofError:
         raise
     except Exception as error:
-        raise DownloadError(f"cannot download {name}; check the name and the network: {cause_of(error)}") from error
+        raise kind(f"{problem}: {cause_of(error)}") from error
 
 
 def _lenet(variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
@@ -122,7 +124,8 @@ def _lenet(variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
 def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[str, int]) -> Loaded:
     from torchvision import models  # takes a second or two
 
-    architecture, known = architecture.lower(), models.list_models(models)
+    architecture = architecture.lower()
+    known = models.list_models(models)
     if architecture not in known:
         close = difflib.get_close_matches(architecture, [*known, "lenet"])
         hint = f"did you mean {' or '.join(close)}?" if close else "see `spoof run --help` for what MODEL can be"
@@ -140,14 +143,14 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
         facts = torchvision_facts(model)
         facts.outputs = "logits"  # SqueezeNet ends in a ReLU, so its own may look like probabilities
         if pretrained:  # random weights were trained for nothing, so they are timed with the usual preprocessing
-            facts.mean, facts.std, facts.doubt = IMAGENET_MEAN, IMAGENET_STD, None
+            facts = replace(facts, mean=IMAGENET_MEAN, std=IMAGENET_STD, doubt=None)
         return Loaded(model, f"{architecture}:{RANDOM}" if pretrained else architecture, facts)
     choices = models.get_model_weights(architecture).__members__
     variant = variant or next(iter(choices))
     if variant not in choices:
         raise SpoofError(f"{architecture} has no weights {variant!r}: choose from {', '.join([*choices, RANDOM])}")
     chosen = choices[variant]
-    with _fetching(f"{architecture}:{chosen.name}"):
+    with _failing_as(DownloadError, _NO_DOWNLOAD.format(f"{architecture}:{chosen.name}")):
         file = _downloaded(chosen.url)
     # torchvision's own reader would unpickle anything. A mock's `return_value` would keep the tensors alive.
     with unittest.mock.patch.object(chosen, "get_state_dict", side_effect=lambda **_: read_checkpoint(file)):
@@ -166,21 +169,16 @@ def _downloaded(url: str) -> Path:
 
 
 def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> Any:
-    try:
+    with _failing_as(SpoofError, f"cannot load {name} as an image classifier"):
         if "architecture" in json.loads(config.read_bytes()):
-            model = require("timm", "hub").create_model(f"{source}:{name}", pretrained=pretrained, **head)
-        else:
-            model = _transformers_model(name, pretrained, head)
-    except SpoofError:
-        raise
-    except Exception as error:
-        raise SpoofError(f"cannot load {name} as an image classifier: {cause_of(error)}") from error
-    return model
+            return require("timm", "hub").create_model(f"{source}:{name}", pretrained=pretrained, **head)
+        return _transformers_model(name, pretrained, head)
 
 
 def _transformers_model(name: str, pretrained: bool, head: dict[str, int]) -> Any:
     transformers = require("transformers", "hub")
-    classifiers, settings = transformers.AutoModelForImageClassification, transformers.utils.logging
+    classifiers = transformers.AutoModelForImageClassification
+    settings = transformers.utils.logging
     if not pretrained:
         labels = {"num_labels": head["num_classes"]} if head else {}
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **labels)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, reported_as
 
 CPU = torch.device("cpu")
 _HOOKING_LIBRARIES = ("torch.", "transformers.")
@@ -83,10 +83,8 @@ def converted(module: nn.Module, device: torch.device, dtype: torch.dtype | None
     for tensor in tensors:
         moved = tensor.detach().to(device, wanted(tensor), copy=tensor.is_inference())
         replacements[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
-    try:
+    with reported_as(f"the model cannot be copied to {device} as {dtype}"):
         twin = copy.deepcopy(module, replacements).to(device, dtype)
-    except Exception as error:
-        raise SpoofError(f"the model cannot be copied to {device} as {dtype}: {cause_of(error)}") from error
     _set_mode(twin, training=False)
     return twin
 
@@ -102,11 +100,9 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
-    if not isinstance(model, nn.Module):
-        yield
-        return
-    modes = {part: part.training for part in model.modules() if hasattr(part, "training")}  # a frozen one has none
-    if not any(modes.values()):
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    modes = {part: part.training for part in parts if hasattr(part, "training")}  # a frozen one has none
+    if not (isinstance(model, nn.Module) and any(modes.values())):
         yield
         return
     try:

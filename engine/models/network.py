@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError
 from ..logs import suppressed_logs
-from .ending import Trail, watching
+from .ending import EndingLog, recording
 from .modes import converted, is_scripted
 from .outputs import Reading
 from .state import detached
@@ -64,10 +64,10 @@ class Network(nn.Module):
     def _score(self, images: Tensor) -> Tensor:
         batch = self.calling.handed(images)
         if self.reading.skipped:
-            trail = Trail()
-            with watching(trail, self.scripted):
+            endings = EndingLog()
+            with recording(endings, self.scripted):
                 output = self.model(batch)
-            logits = self.reading.logits(output, batch.shape[0], trail)
+            logits = self.reading.logits(output, batch.shape[0], endings)
         else:
             logits = self.reading.logits(self.model(batch), batch.shape[0])
         if self.calling.least_batch > 1:

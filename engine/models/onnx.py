@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of, require
+from ..errors import SpoofError, reported_as, require
 from ..pixels import cast_values
 from .modes import CPU
 from .onnx_graph import OnnxGraph
@@ -31,9 +31,9 @@ class OnnxModel:
 
     def __init__(self, path: Path, device: torch.device = CPU, tf32: bool = False, shares_cores: bool = False) -> None:
         """`shares_cores` is for a caller whose own threads work between runs."""
-        self.path, self.graph = path, OnnxGraph(path)
+        self.path = path
+        self.graph = OnnxGraph(path)
         self.class_labels = self.graph.class_labels()
-        self.draws, self.sorts = self.graph.draws, self.graph.sorts
         self.outputs = self.graph.output_names()
         self.graph.unzip_maps()
         self.operations, self.logits_of = self.graph.expose_logits()
@@ -111,7 +111,8 @@ class OnnxModel:
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         batch = self.allocate(len(images), images.shape[1:]).cpu()
         batch[: len(images)] = cast_values(images.detach(), self.dtype)
-        size, names = self.fixed_batch or len(batch), [entry.name for entry in self._session.get_outputs()]
+        size = self.fixed_batch or len(batch)
+        names = [entry.name for entry in self._session.get_outputs()]
         feeds = [{self._input: self._as_stored(part).contiguous().numpy()} for part in batch.split(size)]
         answers = [self._session.run(None, feed) for feed in feeds]
         outputs = {}
@@ -132,10 +133,26 @@ class OnnxModel:
     def _open(self, device: torch.device, tf32: bool, shares_cores: bool) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._session = _open_session(self.path, self.graph.edited_bytes(), device, self._stream, tf32, shares_cores)
-        self._options = require("onnxruntime", "onnx").RunOptions()
-        if self._stream:  # streams are ordered by events, so the host need not wait
+        runtime = require("onnxruntime", "onnx-gpu" if self._stream else "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # errors come back as exceptions
+        options.add_session_config_entry("session.force_spinning_stop", str(int(shares_cores)))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.path.parent))
+        self._options = runtime.RunOptions()
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if self._stream:
+            if not has_cuda_provider():
+                raise SpoofError('ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"')
+            cuda = {"device_id": device.index, "user_compute_stream": self._stream.cuda_stream, "use_tf32": int(tf32)}
+            providers.insert(0, ("CUDAExecutionProvider", {name: str(value) for name, value in cuda.items()}))
+            # Streams are ordered by events, so the host need not wait.
             self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        source = self.graph.edited_bytes() or str(self.path)
+        with reported_as(f"ONNX Runtime cannot load {self.path}"):
+            self._session = runtime.InferenceSession(source, options, providers, enable_fallback=False)
+        if self._stream and "CUDAExecutionProvider" not in self._session.get_providers():
+            raise SpoofError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN versions")
 
     def _as_stored(self, batch: Tensor) -> Tensor:
         """A view of one run's batch from `allocate`."""
@@ -147,32 +164,3 @@ class OnnxModel:
 
 def has_cuda_provider() -> bool:
     return "CUDAExecutionProvider" in require("onnxruntime", "onnx").get_available_providers()
-
-
-def _open_session(
-    path: Path,
-    edited: bytes | None,
-    device: torch.device,
-    stream: torch.cuda.Stream | None,
-    tf32: bool,
-    shares_cores: bool,
-) -> Any:
-    runtime = require("onnxruntime", "onnx-gpu" if stream else "onnx")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4  # errors come back as exceptions
-    options.add_session_config_entry("session.force_spinning_stop", str(int(shares_cores)))
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if stream:
-        if not has_cuda_provider():
-            raise SpoofError('ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"')
-        cuda = {"device_id": device.index, "user_compute_stream": stream.cuda_stream, "use_tf32": int(tf32)}
-        providers.insert(0, ("CUDAExecutionProvider", {name: str(value) for name, value in cuda.items()}))
-    try:
-        session = runtime.InferenceSession(edited or str(path), options, providers, enable_fallback=False)
-    except Exception as error:
-        raise SpoofError(f"ONNX Runtime cannot load {path}: {cause_of(error)}") from error
-    if stream and "CUDAExecutionProvider" not in session.get_providers():
-        raise SpoofError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN versions")
-    return session

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import SpoofError, cause_of
+from ..errors import reported_as
 from .labels import read_labels
 from .onnx import OnnxModel
 from .onnx_graph import OnnxGraph
@@ -22,7 +22,8 @@ _LABEL_KEYS = (
 
 def onnx_facts(model: OnnxModel, wants_labels: bool) -> Facts:
     """Call it once the model is arranged."""
-    graph, name = model.graph, model.path.name
+    graph = model.graph
+    name = model.path.name
     channels, *size = model.layout.shape
     if None in size and isinstance(stated := _parsed(graph.metadata.get("imgsz", "")), list) and len(stated) == 2:
         size = stated  # Ultralytics' own size, in a file that takes any
@@ -39,7 +40,8 @@ def onnx_facts(model: OnnxModel, wants_labels: bool) -> Facts:
         facts.doubt = f"{name} may take pixels from 0 to 255, for which mean=0 and std=1/255, since {pixels}"
     elif pixels and pixels != (0, 1):
         black, white = pixels
-        facts.mean, facts.std = [-black / (white - black)], [1 / (white - black)]
+        facts.mean = [-black / (white - black)]
+        facts.std = [1 / (white - black)]
     return facts
 
 
@@ -51,10 +53,8 @@ def _labels_in(graph: OnnxGraph, name: str) -> list[str] | None:
             value = [part.strip() for part in (text.splitlines() if "\n" in text else text.split(","))]
             if len(value) < 2:  # such as the number of classes
                 continue
-        try:
+        with reported_as(f"cannot read the {key} in {name}, so pass labels", ValueError, TypeError):
             return read_labels(value)
-        except (ValueError, TypeError) as error:
-            raise SpoofError(f"cannot read the {key} in {name}, so pass labels: {cause_of(error)}") from error
     return None
 
 

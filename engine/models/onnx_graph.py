@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SpoofError, cause_of, require
+from ..errors import reported_as, require
 from .confidence import SIGMOID, SOFTMAX
 from .ending import LINEAR, LOG_SOFTMAX, RANKING
 
@@ -21,10 +21,8 @@ _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLi
 class OnnxGraph:
     def __init__(self, path: Path) -> None:
         self._onnx = require("onnx", "onnx")
-        try:
+        with reported_as(f"ONNX Runtime cannot load {path}"):
             self._model = self._onnx.load(path, format="protobuf", load_external_data=False)
-        except Exception as error:
-            raise SpoofError(f"ONNX Runtime cannot load {path}: {cause_of(error)}") from error
         self._graph = self._model.graph
         self._makers = {name: node for node in self._graph.node for name in node.output}
         weights = {weight.name for weight in self._graph.initializer}
@@ -81,8 +79,7 @@ class OnnxGraph:
         for entry in self._graph.output:
             node = self._maker(entry.name, through=("Identity",))
             if node and node.op_type == "ZipMap":
-                node.op_type, node.domain = "Identity", ""
-                del node.attribute[:]
+                node.CopyFrom(self._onnx.helper.make_node("Identity", node.input, node.output, node.name))
                 self._forget_types()
                 entry.ClearField("type")
                 self._require_standard_operators()
@@ -90,7 +87,8 @@ class OnnxGraph:
 
     def expose_logits(self) -> tuple[dict[str, str], dict[str, str]]:
         """Each output's last operation, if known, and a new output for what goes into a softmax or sigmoid."""
-        operations, logits_of = {}, {}
+        operations = {}
+        logits_of = {}
         for name in self.output_names():
             operation, node = self._ending(name)
             if operation:
@@ -103,7 +101,8 @@ class OnnxGraph:
         return operations, logits_of
 
     def swap_red_and_blue(self, axis: int, channels: int) -> None:
-        name, swapped, order = self.inputs[0].name, "images in BGR", "BGR order"
+        name = self.inputs[0].name
+        swapped, order = "images in BGR", "BGR order"
         for node in self._graph.node:
             node.input[:] = [swapped if given == name else given for given in node.input]
         indices = self._onnx.numpy_helper.from_array(np.array([2, 1, 0, 3][:channels], np.int64))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import SpoofError
 from .confidence import EXP, LEAST_PROBABILITY, SIGMOID, SOFTMAX
-from .ending import LINEAR, LOG_SIGMOID, Trail
+from .ending import LINEAR, LOG_SIGMOID, EndingLog
 
 KINDS = ("auto", "logits", "probabilities", "log_probabilities")
 SCORE_NAMES = ("logits", "logit", "scores", "probabilities", "probs", "log_probs")
@@ -43,9 +43,9 @@ class Reading:
     def scores(self, output: Any, count: int) -> Tensor:
         return _as_rows(self.part(output), count)
 
-    def logits(self, output: Any, count: int, trail: Trail | None = None) -> Tensor:
-        """With `skipped`, it needs the trail of the call that gave the output."""
-        ending = None if trail is None else trail.ending_of(self.part(output))
+    def logits(self, output: Any, count: int, endings: EndingLog | None = None) -> Tensor:
+        """With `skipped`, it needs the endings of the call that gave the output."""
+        ending = None if endings is None else endings.ending_of(self.part(output))
         if ending is not None and ending.operation == self.skipped and ending.source is not None:
             return _logits_from(_as_rows(ending.source, count), "logits")
         logits = _logits_from(self.scores(output, count), self.kind)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError, cause_of
 from .confidence import SIGMOID, SOFTMAX
-from .ending import LINEAR, LOG_SIGMOID, LOG_SOFTMAX, RANKING, Trail, watching
-from .identity import Signature, signature_of
+from .ending import LINEAR, LOG_SIGMOID, LOG_SOFTMAX, RANKING, EndingLog, recording
 from .modes import CPU, arithmetic, evaluating, is_scripted, tensors_of
 from .network import Calling, Network
 from .onnx import OnnxModel
@@ -65,10 +64,6 @@ class Probe:
     draws: bool  # random numbers, though its scores did not show it
     queries: int
 
-    @property
-    def signature(self) -> Signature:
-        return signature_of(self.logits, self.reading.activation)
-
 
 def probe_images(shape: tuple[int, ...]) -> Tensor:
     """Black; noise; and a dim ramp with a few brighter values, which differs from both in range and smoothness."""
@@ -105,11 +100,11 @@ class _Call(NamedTuple):
     output: Any
     size: int  # of the batch, of which the first `asked` images were asked for
     asked: int
-    trail: Trail
+    endings: EndingLog
     tables: dict[Key, Tensor]
 
     def logits(self, reading: Reading) -> Tensor:
-        return reading.logits(self.output, self.size, self.trail)[: self.asked].detach().cpu()
+        return reading.logits(self.output, self.size, self.endings)[: self.asked].detach().cpu()
 
 
 class _Examiner:
@@ -120,7 +115,7 @@ class _Examiner:
         self._edits_input = False
 
     def examine(self) -> Probe:
-        watched = Draws(self._given)
+        random_use = Draws(self._given)
         calls = self._find_calling()
         tables = {key: torch.cat([call.tables[key] for call in calls]) for key in calls[0].tables}
         key = self._find_key(calls[0], tables)
@@ -133,12 +128,12 @@ class _Examiner:
             plain = dataclasses.replace(plain, activation=SIGMOID)
         elif kind == "logits" and self._stated.activation:
             plain = dataclasses.replace(plain, activation=self._stated.activation)
-        seen = self._see_through(plain, operation, calls, tables[key])
+        seen = self._before_activation(plain, operation, calls, tables[key])
         reading = plain if self._opaque else seen
         calling = dataclasses.replace(self._calling, edits_input=self._edits_input)
         checks = Checks(Network(self._model, reading, calling), reading.activation, self._stated.name)
         alone = checks.alone(self._images).cpu()
-        draws = watched.seen()
+        draws = random_use.seen()
         # The noise comes first: a flip or a shift of a black image changes nothing.
         checks.require_repeatable(self._images[_NOISE:], alone[_NOISE:], repeats_for(self._given, draws))
         checks.require_independent(self._images, alone, torch.cat([call.logits(reading) for call in calls]))
@@ -186,11 +181,12 @@ class _Examiner:
             return None
 
     def _call(self, images: Tensor) -> _Call:
-        batch, trail = self._calling.handed(images), Trail()
+        batch = self._calling.handed(images)
+        endings = EndingLog()
         handed = batch.clone()
         self._queries += len(batch)
         try:
-            with watching(trail, is_scripted(self._model)):
+            with recording(endings, is_scripted(self._model)):
                 output = self._model(handed)
         except Exception as error:
             raise FailedCall(
@@ -203,7 +199,7 @@ class _Examiner:
         tables = {
             key: table[: len(images)] for key, table in tables_of(output, len(batch)).items() if key not in hidden
         }
-        return _Call(_kept(output, trail), len(batch), len(images), trail, tables)
+        return _Call(_kept(output, endings), len(batch), len(images), endings, tables)
 
     def _find_key(self, call: _Call, tables: dict[Key, Tensor]) -> Key:
         ranked = {key for key in tables if self._operation(call, key) == RANKING}
@@ -221,10 +217,11 @@ class _Examiner:
 
     def _may_rank(self, call: _Call, key: Key) -> bool:
         """Whether scores that are in order on every probe image may have been put so."""
-        operation, table = self._operation(call, key), call.tables[key]
+        operation = self._operation(call, key)
+        table = call.tables[key]
         if operation == LINEAR:
             return False
-        if self._given.sorts if isinstance(self._given, OnnxModel) else call.trail.sorts:
+        if self._given.graph.sorts if isinstance(self._given, OnnxModel) else call.endings.sorts:
             return True
         names = sum(isinstance(part, str) for part in parts_of(call.output).values())
         return self._opaque and operation is None and (table.shape[1] >= _SURELY_SORTED or names >= table.numel())
@@ -232,10 +229,10 @@ class _Examiner:
     def _operation(self, call: _Call, key: Key) -> str | None:
         if isinstance(self._given, OnnxModel):
             return self._given.operations.get(str(key))
-        ending = call.trail.ending_of(parts_of(call.output)[key])
+        ending = call.endings.ending_of(parts_of(call.output)[key])
         return None if ending is None else ending.operation
 
-    def _see_through(self, plain: Reading, operation: str | None, calls: list[_Call], scores: Tensor) -> Reading:
+    def _before_activation(self, plain: Reading, operation: str | None, calls: list[_Call], scores: Tensor) -> Reading:
         """A reading of what goes into a final softmax or sigmoid, which does not saturate; else the plain one."""
         on_logarithms = operation == LOG_SOFTMAX and plain.kind != "probabilities"
         if not on_logarithms and not (operation in (SOFTMAX, SIGMOID) and plain.kind == "probabilities"):
@@ -246,7 +243,7 @@ class _Examiner:
                 return plain
             reading = Reading(self._given.logits_of[plain.key], "logits", activation)
         else:
-            ending = calls[0].trail.ending_of(plain.part(calls[0].output))
+            ending = calls[0].endings.ending_of(plain.part(calls[0].output))
             if ending is None or ending.source is None:
                 return plain
             reading = Reading(plain.key, plain.kind, activation, operation)
@@ -254,16 +251,16 @@ class _Examiner:
             logits = torch.cat([call.logits(reading) for call in calls]).double()
             made = logits.sigmoid() if activation == SIGMOID else logits.softmax(1)[:, -scores.shape[1] :]
             said = scores.double().exp() if on_logarithms else scores.double()
-            slack = max(1e-5, 2 * torch.finfo(scores.dtype).eps, 4e-3 * (self._calling.input_type is not None))
+            slack = max(1e-5, 2 * torch.finfo(scores.dtype).eps, 4e-3 if self._calling.input_type else 0)
             if torch.allclose(made, said, rtol=0, atol=slack, equal_nan=True):
                 return reading
         return plain
 
 
-def _kept(output: Any, trail: Trail) -> Any:
+def _kept(output: Any, endings: EndingLog) -> Any:
     """The output, safe from a model that writes every answer into one buffer."""
     parts = parts_of(output)
-    kept = {key: part if trail.ending_of(part) else _copy_of(part) for key, part in parts.items()}
+    kept = {key: part if endings.ending_of(part) else _copy_of(part) for key, part in parts.items()}
     return kept.get(None, kept)
 
 

@@ -112,7 +112,8 @@ def _timm_facts(model: Any) -> Facts:
     facts = Facts((actual, *size), config.get("mean"), config.get("std"))
     if facts.mean is None or len(facts.mean) != actual:
         facts = Facts(facts.input_shape, doubt=f"timm publishes no preprocessing for {actual} input channels")
-    names, descriptions = config.get("label_names"), config.get("label_descriptions") or {}
+    names = config.get("label_names")
+    descriptions = config.get("label_descriptions") or {}
     if names and len(names) == getattr(model, "num_classes", None):
         facts.labels = [str(descriptions.get(name, name)) for name in names]
     return facts
@@ -120,7 +121,8 @@ def _timm_facts(model: Any) -> Facts:
 
 def _transformers_facts(model: Any) -> Facts:
     config = model.config
-    channels, side = getattr(config, "num_channels", 3), getattr(config, "image_size", None) or 224
+    channels = getattr(config, "num_channels", 3)
+    side = getattr(config, "image_size", None) or 224
     facts = Facts((channels, side, side) if isinstance(side, int) else (channels, *side))
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
     facts.labels = None if names[0] == "LABEL_0" else names

@@ -21,11 +21,12 @@ class Draws:
     """Watches the global generators, and those that the model keeps, from now on."""
 
     def __init__(self, model: object) -> None:
-        self._model, self._before = model, _generator_states(model)
+        self._model = model
+        self._before = _generator_states(model)
 
     def seen(self) -> bool:
         if isinstance(self._model, OnnxModel):
-            return self._model.draws
+            return self._model.graph.draws
         now = _generator_states(self._model)  # CUDA's may be new, if the model started it
         return any(now.get(name) != state for name, state in self._before.items())
 

@@ -32,7 +32,8 @@ class Checks:
     def same(self, first: Tensor, second: Tensor, tolerance: float = _SAME_BATCH) -> bool:
         if first.shape != second.shape:
             return False
-        ours, theirs = comparable(first, self._activation), comparable(second, self._activation)
+        ours = comparable(first, self._activation)
+        theirs = comparable(second, self._activation)
         return bool(((ours - theirs).abs() <= tolerance * ours.abs().amax(1, keepdim=True)).all())
 
     def require_repeatable(self, images: Tensor, alone: Tensor, repeats: int) -> None:

@@ -19,7 +19,8 @@ def first_difference(first: Sequence[str], second: Sequence[str]) -> str | None:
         return f"one has {len(first):,} classes and the other {len(second):,}"
     if is_unnamed(first) or is_unnamed(second):
         return None
-    ours, theirs = [_spellings(label) for label in first], [_spellings(label) for label in second]
+    ours = [_spellings(label) for label in first]
+    theirs = [_spellings(label) for label in second]
     unmatched = [index for index in range(len(ours)) if not ours[index] & theirs[index]]
     elsewhere = set().union(*(theirs[index] for index in unmatched))
     alike = _overlap if len(unmatched) <= (1 - _MOSTLY) * len(ours) else _respelt
@@ -58,7 +59,8 @@ def _respelt(first: str, second: str) -> bool:
         similar = a[0] == b[0] and abs(len(a) - len(b)) <= 1 and difflib.SequenceMatcher(None, a, b).ratio() >= 0.75
         return a == b or (a.isalpha() and b.isalpha() and similar)
 
-    ours, theirs = first.split(), second.split()
+    ours = first.split()
+    theirs = second.split()
     return "".join(ours) == "".join(theirs) or (len(ours) == len(theirs) and all(map(close, ours, theirs)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import SpoofError, cause_of
+from ..errors import reported_as
 from .modes import shared_by_copies
 
 
@@ -19,10 +19,8 @@ def has_observers(module: nn.Module) -> bool:
 
 def detached(module: nn.Module) -> nn.Module:
     """A copy that shares no tensor with the module, and that quantises with the ranges that it has now."""
-    try:
+    with reported_as("the model changes as it runs, and cannot be copied"):
         twin = copy.deepcopy(module, shared_by_copies(module))
-    except Exception as error:
-        raise SpoofError(f"the model changes as it runs, and cannot be copied: {cause_of(error)}") from error
     for part in twin.modules():
         if callable(disable := getattr(part, "disable_observer", None)):
             disable()
@@ -33,7 +31,8 @@ class _Snapshot:
     """Of one module, without its children."""
 
     def __init__(self, module: nn.Module, parameters: bool) -> None:
-        self._module, self._attributes = module, dict(vars(module))
+        self._module = module
+        self._attributes = dict(vars(module))
         self._tensors: list[tuple[Any, str, Tensor, Tensor, Tensor]] = []
         for table in (module._buffers, module._parameters) if parameters else (module._buffers,):
             for name, tensor in table.items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, reported_as
 from .unpickling import read_checkpoint
 
 # What DataParallel, torch.compile, FSDP and activation checkpointing add to names, at any depth.
@@ -43,7 +43,7 @@ def load_weights(model: nn.Module, given: Path) -> None:
     most = max(_fitting(candidate, wanted) for candidate in candidates)
     best = [candidate for candidate in candidates if _fitting(candidate, wanted) == most]
     chosen = _choose(best, path, place)
-    _load(model, _state_of(chosen, best), path)
+    _load(model, wanted, _state_of(chosen, best), path)
 
 
 def _split_place(given: Path) -> tuple[Path, str | None]:
@@ -118,8 +118,7 @@ def _state_of(chosen: _Candidate, candidates: list[_Candidate]) -> dict[str, Any
     return state
 
 
-def _load(model: nn.Module, state: dict[str, Any], path: Path) -> None:
-    wanted = model.state_dict()
+def _load(model: nn.Module, wanted: dict[str, Any], state: dict[str, Any], path: Path) -> None:
     misfits = [name for name in wanted if name in state and _shape(state[name]) != _shape(wanted[name])]
     if misfits:
         name = misfits[-1]
@@ -132,10 +131,8 @@ def _load(model: nn.Module, state: dict[str, Any], path: Path) -> None:
         # Without them, layers take the names for an older version's, and translate those.
         wanted.update(state)
         state = wanted
-    try:
+    with reported_as(f"{path} does not fit the model", RuntimeError, ValueError):
         model.load_state_dict(state, strict=True)
-    except (RuntimeError, ValueError) as error:
-        raise SpoofError(f"{path} does not fit the model: {cause_of(error)}") from error
 
 
 def hash_weights(model: nn.Module) -> str:

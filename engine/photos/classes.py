@@ -23,7 +23,9 @@ def synset_in(name: str) -> str | None:
 
 def match_classes(names: Sequence[str], labels: Sequence[str], in_the_models_order: bool = False) -> list[int]:
     """Each name's class. Order is used only where every class is there, and the names cannot say."""
-    offset, indices, failure = imagenet_offset(labels), [], None
+    offset = imagenet_offset(labels)
+    indices = []
+    failure = None
     in_place = True  # no name that does match speaks against the order
     for place, name in enumerate(names):
         try:

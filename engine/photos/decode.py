@@ -8,18 +8,16 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, reported_as
 from ..pixels import cast_values, from_picture, to_picture
 
 _MARGIN = (1 - 224 / 256) / 2  # ImageNet's usual centre crop
 
 
 def read_file(path: Path, shape: tuple[int, ...]) -> Tensor:
-    try:
-        with Image.open(path) as picture:
-            return fit(ImageOps.exif_transpose(picture), shape)
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise SpoofError(f"cannot read the image {path}; mend or remove it: {cause_of(error)}") from error
+    # Pillow's decoders raise many kinds of exception.
+    with reported_as(f"cannot read the image {path}; mend or remove it"), Image.open(path) as picture:
+        return fit(ImageOps.exif_transpose(picture), shape)
 
 
 def fit(image: Any, shape: tuple[int, ...]) -> Tensor:
@@ -37,7 +35,8 @@ def fit(image: Any, shape: tuple[int, ...]) -> Tensor:
         raise SpoofError("it has 32-bit values, whose range is not known")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image, size = image.convert("L" if shape[0] == 1 else "RGB"), (shape[2], shape[1])
+    image = image.convert("L" if shape[0] == 1 else "RGB")
+    size = (shape[2], shape[1])
     return from_picture(image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR, _MARGIN))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError, cause_of, reported_as
 
 _PLACES = ("", "raw", "MNIST/raw")
 
@@ -48,9 +48,7 @@ def download_mnist(folder: Path) -> None:
 def _read_idx(folder: Path, stem: str) -> torch.Tensor:
     if not (file := _file(folder, stem)):
         raise SpoofError(f"{folder} lacks MNIST's file {stem}")
-    try:
+    with reported_as(f"{file} is damaged", OSError, EOFError, ValueError, IndexError, zlib.error):
         data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         sizes = np.frombuffer(data, ">i4", count=data[3], offset=4)
         return torch.tensor(np.frombuffer(data, np.uint8, offset=4 + sizes.nbytes).reshape(sizes))
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
-        raise SpoofError(f"{file} is damaged: {cause_of(error)}") from error

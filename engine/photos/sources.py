@@ -49,9 +49,7 @@ class Photos(abc.ABC):
     def read(self, indices: Iterable[int]) -> Batch: ...
 
     def stream(self, size: int) -> Iterator[Batch]:
-        every = range(self.count or 0)
-        for first in every[::size]:
-            yield self.read(every[first : first + size])
+        return map(self.read, itertools.batched(range(self.count or 0), size))
 
 
 def open_photos(
@@ -68,14 +66,16 @@ def open_photos(
 
 class _Folder(Photos):
     def __init__(self, root: Path, shape: tuple[int, ...], labels: Sequence[str] | None) -> None:
-        self._root, self._shape, self._files = root, shape, _image_files(root)
+        self._root, self._shape = root, shape
+        self._files = _image_files(root)
         self._labels = [NO_LABEL] * len(self._files)
         if labels is not None:
             try:
                 self._label(labels)
             except SpoofError as error:
                 raise SpoofError(f"in {root}: {error}") from error
-        self.count, self.labelled = len(self._files), self._labels[0] != NO_LABEL
+        self.count = len(self._files)
+        self.labelled = self._labels[0] != NO_LABEL
 
     def _label(self, labels: Sequence[str]) -> None:
         loose = [file for file in self._files if "/" not in file]
@@ -122,21 +122,23 @@ def _image_files(root: Path) -> list[str]:
         for name in names:
             if not name.startswith(_CLUTTER):
                 suffix = os.path.splitext(name)[1].lower()  # noqa: PTH122
-                files += [prefix + name] * (suffix in _SUFFIXES)
-                others[suffix or "no extension"] += suffix not in _SUFFIXES
+                if suffix in _SUFFIXES:
+                    files.append(prefix + name)
+                else:
+                    others[suffix or "no extension"] += 1
         if len(files) > MAX_PHOTOS:
             raise SpoofError(f"{root} has more than the limit of {MAX_PHOTOS:,} images")
     if not files:
-        raise SpoofError(f"there are no images in {root}" + f", only {_some(list(others))}" * bool(others))
-    if +others:
+        raise SpoofError(f"there are no images in {root}" + (f", only {_some(list(others))}" if others else ""))
+    if others:
         logger.info(
-            "Passed over %s files in %s that are not images: %s.", f"{others.total():,}", root, _some(list(+others))
+            "Passed over %s files in %s that are not images: %s.", f"{others.total():,}", root, _some(list(others))
         )
     return sorted(files)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 class _Dataset(Photos):
@@ -152,7 +154,7 @@ class _Dataset(Photos):
         self._classes: dict[int, list[int] | None] = {}
         streamed = isinstance(dataset, data.IterableDataset)
         if not (streamed or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))):
-            hint = ": give its dataset" * isinstance(dataset, data.DataLoader)
+            hint = ": give its dataset" if isinstance(dataset, data.DataLoader) else ""
             raise SpoofError(f"images must come from a folder or a Dataset, not a {type(dataset).__name__}{hint}")
         self.count = None if streamed else len(dataset)
         if self.count is not None and not 0 < self.count <= MAX_PHOTOS:
@@ -172,11 +174,8 @@ class _Dataset(Photos):
 
     def stream(self, size: int) -> Iterator[Batch]:
         if self.count is not None:
-            yield from super().stream(size)
-            return
-        numbered = enumerate(self._streamed)
-        while items := list(itertools.islice(numbered, size)):
-            yield self._batch(items)
+            return super().stream(size)
+        return map(self._batch, itertools.batched(enumerate(self._streamed), size))
 
     def _batch(self, items: Iterable[tuple[int, Any]]) -> Batch:
         images, labels = zip(*itertools.starmap(self._parse, items), strict=True)

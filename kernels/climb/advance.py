@@ -64,8 +64,12 @@ def advance_reference_(climbs: Climbs, scored: Scored, first: int, stop_odds: fl
             moment = climbs.step[row] - first
             climbs.step[row] += 1
             if score > climbs.best[row] and value != image[index]:
-                kept.depth[row], kept.place[row], kept.value[row] = ahead, index, value
-                image[index], climbs.best[row], climbs.odds[row] = value, score, odds
+                kept.depth[row] = ahead
+                kept.place[row] = index
+                kept.value[row] = value
+                image[index] = value
+                climbs.best[row] = score
+                climbs.odds[row] = odds
                 climbs.trace_odds[row, moment] = odds
                 climbs.trace_mark[row, moment] = ACCEPTED_ON_TOP if top else ACCEPTED
                 if odds >= stop_odds:

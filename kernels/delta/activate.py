@@ -14,7 +14,8 @@ _BLOCK = 2048
 
 def activate(stage: Buffers, delta: Tensor, activation: Activation, out_unit: float, rows: int) -> Tensor:
     """`delta` is (slots, tokens, channels), in the stage's unit."""
-    out, values = delta.new_empty(delta.shape), delta[0].numel()
+    out = delta.new_empty(delta.shape)
+    values = delta[0].numel()
     grid = (len(delta) * ceil_div(values, _BLOCK),)
     launch(_activate_maps, grid, out, delta, stage.gate, stage.unit, 1 / out_unit, rows, values, *activation, _BLOCK)
     return out

@@ -28,8 +28,10 @@ def attention_reference(base: Tensor, delta: Tensor, heads: int, scale: float) -
 
 def attend(stage: Buffers, delta: Tensor, heads: int, scale: float, queries: int, out_unit: float, rows: int) -> Tensor:
     """For the first `queries` tokens. `delta` is (slots, tokens, 3 · channels), in the stage's unit."""
-    slots, tokens, channels = len(delta), delta.shape[1], delta.shape[2] // 3
-    out, width = delta.new_empty((slots, queries, channels)), channels // heads
+    slots, tokens, _ = delta.shape
+    channels = delta.shape[2] // 3
+    out = delta.new_empty((slots, queries, channels))
+    width = channels // heads
     padded_width = max(power_of_two(width), 16)
     tile = min(max(power_of_two(queries), 16), 64)
     launch(

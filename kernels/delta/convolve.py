@@ -70,7 +70,8 @@ def pack_filter(
 ) -> Filter:
     """`geometry` is the stride, padding and dilation, each for y and x."""
     outputs, inputs, kernel_height, kernel_width = weight.shape
-    block, step = channel_block(out.channels), inner_block(source.channels, dtype)
+    block = channel_block(out.channels)
+    step = inner_block(source.channels, dtype)
     # Each output's weights are scaled to fill the type's range.
     largest = weight.abs().amax((1, 2, 3)).clamp(min=1e-30) / (448 if dtype.itemsize == 1 else 1)
     scaled = (weight / largest.view(-1, 1, 1, 1)).flatten(2).mT

@@ -25,7 +25,8 @@ class Layout(NamedTuple):
 
 
 def boxes_reference(reach: Tensor, index: Tensor, height: int, width: int) -> Tensor:
-    down, across = reach[:, 0, index // width % height], reach[:, 1, index % width]
+    down = reach[:, 0, index // width % height]
+    across = reach[:, 1, index % width]
     heights, widths = (bounds.diff()[..., 0] * (index >= 0) for bounds in (down, across))
     areas = heights * widths
     return torch.stack([down[..., 0], across[..., 0], heights, widths, areas.cumsum(1) - areas], 2).int()
@@ -34,7 +35,8 @@ def boxes_reference(reach: Tensor, index: Tensor, height: int, width: int) -> Te
 def lay_out_(layout: Layout, index: Tensor, height: int, width: int) -> None:
     """Fill `boxes`, `totals` and `owners` for proposals at `index` in images of this size."""
     geometries, _, side, _ = layout.reach.shape
-    slots, capacity = index.numel(), layout.boxes.shape[1]
+    slots = index.numel()
+    capacity = layout.boxes.shape[1]
     launch(_boxes, (geometries,), *layout[:3], index, slots, capacity, side, height, width, BLOCK=1024)
     launch(_owners, (slots, geometries), layout.boxes, layout.owners, layout.starts, capacity, BLOCK=256)
 

@@ -18,7 +18,7 @@ from ..philox import DIRECT_STREAM, philox_reference
 TOP_GENE = 255 << 7
 
 
-class Litter(NamedTuple):
+class Variation(NamedTuple):
     """Some children of one generation. In generation 0 they have no parents, and uniform genes."""
 
     seed: int
@@ -31,12 +31,13 @@ def levels_of(genes: Tensor) -> Tensor:
     return ((genes + 64) >> 7).to(torch.uint8)
 
 
-def breed_reference(archive: Tensor, parents: Tensor, litter: Litter) -> Tensor:
-    values, threshold = archive.shape[1], litter.threshold
-    counters = torch.arange(ceil_div(values, 4)), litter.first_child + torch.arange(len(parents))[:, None]
-    words = philox_reference(litter.seed, *counters, torch.tensor(litter.generation), torch.tensor(DIRECT_STREAM))
+def breed_reference(archive: Tensor, parents: Tensor, variation: Variation) -> Tensor:
+    values = archive.shape[1]
+    threshold = variation.threshold
+    counters = torch.arange(ceil_div(values, 4)), variation.first_child + torch.arange(len(parents))[:, None]
+    words = philox_reference(variation.seed, *counters, torch.tensor(variation.generation), torch.tensor(DIRECT_STREAM))
     draw = torch.cat(words, 1)[:, :values]
-    if litter.generation == 0:
+    if variation.generation == 0:
         return ((draw >> 16) * (TOP_GENE + 1) >> 16).short()
     mirrored = threshold - 1 - draw
     edge = (draw.minimum(mirrored).clamp(min=0).float() + 0.5) * (2 / torch.tensor(float(threshold)))
@@ -50,21 +51,21 @@ def breed_(
     pool: Any,
     archive: Tensor,
     parents: Tensor,
-    brood: Tensor,
+    offspring: Tensor,
     images: Tensor | None,
     palette: Tensor,
-    litter: Litter,
+    variation: Variation,
 ) -> None:
-    """Write the children's genes into `brood` and, if given, `palette[channel, level]` into `images`."""
-    if not uses_triton(brood.device):
+    """Write the children's genes into `offspring` and, if given, `palette[channel, level]` into `images`."""
+    if not uses_triton(offspring.device):
         painted = None if images is None else buffers(images)[0]
-        pool.breed(*buffers(archive, parents, brood), painted, *buffers(palette), *litter)
+        pool.breed(*buffers(archive, parents, offspring), painted, *buffers(palette), *variation)
         return
-    count, values = brood.shape
+    count, values = offspring.shape
     strides = (0, 0, 0) if images is None else pixel_strides(images)
     grid = (count * ceil_div(ceil_div(values, 4), 512),)
     layout = (values, values // len(palette), *strides)
-    launch(_breed, grid, archive, parents, brood, images, palette, *litter, *layout, DIRECT_STREAM, BLOCK=512)
+    launch(_breed, grid, archive, parents, offspring, images, palette, *variation, *layout, DIRECT_STREAM, BLOCK=512)
 
 
 def pixel_strides(images: Tensor) -> tuple[int, int, int]:
@@ -74,9 +75,9 @@ def pixel_strides(images: Tensor) -> tuple[int, int, int]:
 
 @jit("seed", "first_child", "generation", "threshold")
 def _breed(
-    archive: tl.tensor, parents: tl.tensor, brood: tl.tensor, images: tl.tensor, palette: tl.tensor, seed: tl.tensor,
-    first_child: tl.tensor, generation: tl.tensor, threshold: tl.tensor, values: tl.tensor, pixels: tl.tensor,
-    image_stride: tl.tensor, channel_stride: tl.tensor, pixel_stride: tl.tensor,
+    archive: tl.tensor, parents: tl.tensor, offspring: tl.tensor, images: tl.tensor, palette: tl.tensor,
+    seed: tl.tensor, first_child: tl.tensor, generation: tl.tensor, threshold: tl.tensor, values: tl.tensor,
+    pixels: tl.tensor, image_stride: tl.tensor, channel_stride: tl.tensor, pixel_stride: tl.tensor,
     STREAM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     quarter = (values + 3) // 4
@@ -100,7 +101,7 @@ def _breed(
         step = tl.where(draw < threshold, tl.where(draw < mirrored, -step, step), 0)
         moved = tl.minimum(tl.maximum(tl.load(parent + gene, real, other=0) + step, 0), 32640)
         moved = tl.where(generation == 0, ((draw >> 16) * 32641 >> 16).to(tl.int32), moved)
-        tl.store(brood + row * values + gene, moved.to(tl.int16), real)
+        tl.store(offspring + row * values + gene, moved.to(tl.int16), real)
         if images is not None:
             channel = gene // pixels
             colour = tl.load(palette + channel * 256 + ((moved + 64) >> 7), real)

@@ -27,7 +27,9 @@ ACTIVATIONS = (
     lambda p: p.clamp(-3, 3) / 3,
 )
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
-_THREADS, _PIXELS_A_THREAD, _MAX_GRID_ROWS = 128, 4, 65_535
+_THREADS = 128
+_PIXELS_A_THREAD = 4
+_MAX_GRID_ROWS = 65_535
 
 
 def render_reference(genomes: Genomes, row: int, height: int, width: int, device: torch.device) -> Tensor:
@@ -35,7 +37,8 @@ def render_reference(genomes: Genomes, row: int, height: int, width: int, device
     axes = (torch.linspace(-1, 1, size, dtype=torch.float32, device=device) * (size > 1) for size in (height, width))
     y, x = torch.meshgrid(*axes, indexing="ij")
     values = dict(enumerate((x, y, x.hypot(y), torch.ones_like(x))))
-    edges, kinds = genomes.edges(row), genomes.activations[row].tolist()
+    edges = genomes.edges(row)
+    kinds = genomes.activations[row].tolist()
 
     def value(node: int) -> Tensor:
         if node not in values:
@@ -97,7 +100,8 @@ def _cuda_kernel(element_size: int, device: int) -> Any:
 def _render_with_cuda(programs: Tensor, images: Tensor, palette: Tensor) -> None:
     import cupy
 
-    device, stream = images.device.index, torch.cuda.current_stream(images.device).cuda_stream
+    device = images.device.index
+    stream = torch.cuda.current_stream(images.device).cuda_stream
     with cupy.cuda.Device(device), cupy.cuda.ExternalStream(stream):
         for words, part in zip(programs.split(_MAX_GRID_ROWS), images.split(_MAX_GRID_ROWS), strict=True):
             wide = (

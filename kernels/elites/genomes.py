@@ -16,7 +16,9 @@ from ..dispatch import buffers
 
 MAX_NODES: int = _native.MAX_NODES
 MAX_LINKS: int = _native.MAX_LINKS
-INPUTS, MAX_OUTPUTS, MAX_WEIGHT = 4, 64, 10
+INPUTS = 4
+MAX_OUTPUTS = 64
+MAX_WEIGHT = 10
 
 _ARRAYS = {
     "nodes": (torch.int32, ()),
@@ -104,7 +106,8 @@ class Genomes:
         return own
 
     def _fault(self, row: int) -> str | None:
-        nodes, links = int(self.nodes[row]), int(self.links[row])
+        nodes = int(self.nodes[row])
+        links = int(self.links[row])
         if not (INPUTS + self.outputs <= nodes <= MAX_NODES and 0 <= links <= MAX_LINKS):
             return f"it claims {nodes} nodes and {links} links, where the limits are {MAX_NODES} and {MAX_LINKS}"
         if self.activations[row].max() > 3:
@@ -123,6 +126,9 @@ class Genomes:
         return None
 
 
-def mutate_genomes_(pool: Any, archive: Genomes, parents: Tensor, brood: Genomes, seed: int, generation: int) -> None:
-    """Fill `brood` with mutants of the archive's `parents`; in generation 0, with new genomes."""
-    pool.mutate(buffers(*archive.arrays()), parents.numpy(), buffers(*brood.arrays()), brood.outputs, seed, generation)
+def mutate_genomes_(
+    pool: Any, archive: Genomes, parents: Tensor, offspring: Genomes, seed: int, generation: int
+) -> None:
+    """Fill `offspring` with mutants of the archive's `parents`; in generation 0, with new genomes."""
+    elites, children = (buffers(*genomes.arrays()) for genomes in (archive, offspring))
+    pool.mutate(elites, parents.numpy(), children, offspring.outputs, seed, generation)

@@ -9,29 +9,30 @@ from ... import _native
 from ..dispatch import buffers, jit, launch, tl, uses_triton
 
 
-def select_elites_reference_(fitness: Tensor, best: Tensor, brood: Tensor, archive: Tensor) -> Tensor:
+def select_elites_reference_(fitness: Tensor, best: Tensor, offspring: Tensor, archive: Tensor) -> Tensor:
     highest, child = fitness.where(~fitness.isnan(), -torch.inf).max(0)  # ties go to the earlier child
     won = highest > best
-    best[won], archive[won] = highest[won], brood[child[won]]
+    best[won] = highest[won]
+    archive[won] = offspring[child[won]]
     return child.where(won, -1)
 
 
-def select_elites_(fitness: Tensor, best: Tensor, brood: Tensor, archive: Tensor) -> Tensor:
+def select_elites_(fitness: Tensor, best: Tensor, offspring: Tensor, archive: Tensor) -> Tensor:
     """`fitness` is fp64, (children, cells). Genes are int16 rows, perhaps of no width. Returns the winners, or −1."""
     children, cells = fitness.shape
     winners = torch.empty(cells, dtype=torch.int64, device=fitness.device)
     if uses_triton(fitness.device):
-        genes = brood.shape[1]
-        rows = (brood, archive) if genes else (None, None)
+        genes = offspring.shape[1]
+        rows = (offspring, archive) if genes else (None, None)
         launch(_select_elites, (cells,), fitness, best, winners, *rows, children, genes, BLOCK=1024, COPY=8192)
     else:
-        _native.select_elites(*buffers(fitness, best, winners, brood, archive))
+        _native.select_elites(*buffers(fitness, best, winners, offspring, archive))
     return winners
 
 
 @jit("children")
 def _select_elites(
-    fitness: tl.tensor, best: tl.tensor, winners: tl.tensor, brood: tl.tensor, archive: tl.tensor,
+    fitness: tl.tensor, best: tl.tensor, winners: tl.tensor, offspring: tl.tensor, archive: tl.tensor,
     children: tl.tensor, genes: tl.tensor, BLOCK: tl.constexpr, COPY: tl.constexpr,
 ) -> None:  # fmt: skip
     cell = tl.program_id(0).to(tl.int64)
@@ -45,12 +46,12 @@ def _select_elites(
         leading = tl.maximum(leading, highest)
     tl.store(best + cell, leading)
     tl.store(winners + cell, winner)
-    if brood is not None:  # noqa: SIM102 (decided when compiling)
+    if offspring is not None:  # noqa: SIM102 (decided when compiling)
         if winner >= 0:
             for start in range(0, genes, COPY):
                 gene = start + tl.arange(0, COPY)
                 tl.store(
                     archive + cell * genes + gene,
-                    tl.load(brood + winner * genes + gene, gene < genes),
+                    tl.load(offspring + winner * genes + gene, gene < genes),
                     gene < genes,
                 )

@@ -6,7 +6,7 @@ from networks import small_classifier
 import engine
 from engine.cli import main
 from engine.kernels.climb.draw import Streams, draw_reference
-from engine.kernels.elites.breed import Litter, breed_reference, levels_of
+from engine.kernels.elites.breed import Variation, breed_reference, levels_of
 from engine.kernels.philox import PARENT_STREAM
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -32,9 +32,9 @@ def test_direct_fool_is_the_plain_loop(classifier):
     for generation in range(12):
         step = torch.full((8,), generation)
         parents = draw_reference(Streams(4, 3, None, children, 0 * children + PARENT_STREAM), step, step + 1, 1)[0][0]
-        brood = breed_reference(archive, parents, Litter(4, 0, generation, int(0.1 * 2**32) + 1))
-        confidences = classifier(levels_of(brood).view(8, 3, 12, 10) / 255).double().softmax(1)[:, cells]
-        for genes, scores in zip(brood, confidences, strict=True):
+        offspring = breed_reference(archive, parents, Variation(4, 0, generation, int(0.1 * 2**32) + 1))
+        confidences = classifier(levels_of(offspring).view(8, 3, 12, 10) / 255).double().softmax(1)[:, cells]
+        for genes, scores in zip(offspring, confidences, strict=True):
             archive[scores > best], best = genes, best.maximum(scores)
     result = engine.direct_fool(classifier, 8, 12, targets=cells, seed=4, device="cpu")
     assert torch.equal(result.images.flatten(1), levels_of(archive) / 255)

@@ -13,7 +13,7 @@ from engine import Genomes, SpoofError, _native
 from engine.attacks.map_elites.direct import mutation_rate
 from engine.kernels.cpu import thread_pool
 from engine.kernels.elites import cppn
-from engine.kernels.elites.breed import TOP_GENE, Litter, breed_, breed_reference, levels_of
+from engine.kernels.elites.breed import TOP_GENE, Variation, breed_, breed_reference, levels_of
 from engine.kernels.elites.genomes import MAX_LINKS, MAX_NODES, mutate_genomes_
 from engine.kernels.elites.replace import select_elites_, select_elites_reference_
 
@@ -34,24 +34,24 @@ def test_selection_matches_its_reference(device, genes):
         torch.tensor([-math.inf, 0, 899, 1e9, 5, math.inf, -1]).double(),
     )
     fitness[::3, 1], fitness[:, 6] = math.nan, math.nan
-    brood, archive = (torch.randint(999, (count, genes), dtype=torch.int16) for count in (1500, 7))
-    ours = [tensor.to(device, copy=True) for tensor in (fitness, best, brood, archive)]
-    assert torch.equal(select_elites_(*ours).cpu(), select_elites_reference_(fitness, best, brood, archive))
+    offspring, archive = (torch.randint(999, (count, genes), dtype=torch.int16) for count in (1500, 7))
+    ours = [tensor.to(device, copy=True) for tensor in (fitness, best, offspring, archive)]
+    assert torch.equal(select_elites_(*ours).cpu(), select_elites_reference_(fitness, best, offspring, archive))
     assert torch.equal(ours[1].cpu(), best)
     assert torch.equal(ours[3].cpu(), archive)
 
 
 def assert_breeds_as_the_reference(device, shape, dtype, layout, generation):
     archive = torch.randint(TOP_GENE + 1, (4, math.prod(shape)), dtype=torch.int16)
-    parents, litter = torch.tensor([3, 0, 3]), Litter(2**40 + 1, 5, generation, 2**32 // 5)
+    parents, variation = torch.tensor([3, 0, 3]), Variation(2**40 + 1, 5, generation, 2**32 // 5)
     palette = (200 * torch.rand(shape[0], 256)).to(dtype)
-    brood, images = (
+    offspring, images = (
         torch.empty_like(archive[:3], device=device),
         torch.empty(3, *shape, dtype=dtype, device=device, memory_format=layout),
     )
-    breed_(thread_pool(), archive.to(device), parents.to(device), brood, images, palette.to(device), litter)
-    expected = breed_reference(archive, parents, litter)
-    assert torch.equal(brood.cpu(), expected)
+    breed_(thread_pool(), archive.to(device), parents.to(device), offspring, images, palette.to(device), variation)
+    expected = breed_reference(archive, parents, variation)
+    assert torch.equal(offspring.cpu(), expected)
     colours = palette[torch.arange(shape[0]).view(-1, 1, 1), levels_of(expected).view(3, *shape).long()]
     assert torch.equal(images.cpu(), colours)
 
@@ -76,24 +76,24 @@ def test_every_build_breeds_alike(instructions, monkeypatch):
 
 
 def test_direct_mutation_has_the_published_distribution():
-    archive, brood = (
+    archive, offspring = (
         torch.full((1, 400_000), TOP_GENE // 2, dtype=torch.int16),
         torch.empty(1, 400_000, dtype=torch.int16),
     )
-    arguments = (thread_pool(), archive, torch.tensor([0]), brood, None, torch.zeros(1, 256))
-    breed_(*arguments, Litter(0, 0, 1, int(0.1 * 2**32)))
-    moves = (brood - archive)[brood != archive] / TOP_GENE
+    arguments = (thread_pool(), archive, torch.tensor([0]), offspring, None, torch.zeros(1, 256))
+    breed_(*arguments, Variation(0, 0, 1, int(0.1 * 2**32)))
+    moves = (offspring - archive)[offspring != archive] / TOP_GENE
     assert len(moves) / 400_000 == pytest.approx(0.1, abs=0.002)
     assert_polynomial(moves)
-    breed_(*arguments, Litter(0, 0, 0, 1))
-    assert (brood.sort().values / TOP_GENE - torch.linspace(0, 1, 400_000)).abs().max() < 0.004
+    breed_(*arguments, Variation(0, 0, 0, 1))
+    assert (offspring.sort().values / TOP_GENE - torch.linspace(0, 1, 400_000)).abs().max() < 0.004
     assert [mutation_rate(g, 1000) for g in (0, 999, 1000, 2000, 9000)] == [0.1, 0.1, 0.05, 0.025, 0.001]
 
 
 def children_of(parent, count, generation=1):
-    brood = Genomes.blank(count, parent.outputs)
-    mutate_genomes_(thread_pool(), parent, torch.zeros(count, dtype=torch.int64), brood, 0, generation)
-    return brood
+    offspring = Genomes.blank(count, parent.outputs)
+    mutate_genomes_(thread_pool(), parent, torch.zeros(count, dtype=torch.int64), offspring, 0, generation)
+    return offspring
 
 
 def genome(outputs, activations, edges):

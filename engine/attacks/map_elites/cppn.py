@@ -28,28 +28,28 @@ class CppnEncoding:
     def __init__(self, sizes: Sizes) -> None:
         self._size, self._seed = sizes.shape[1:], sizes.seed
         self._pool = thread_pool()
-        self._archive, self._brood = (Genomes.blank(n, sizes.shape[0]) for n in (sizes.cells, sizes.population))
+        self._archive, self._offspring = (Genomes.blank(n, sizes.shape[0]) for n in (sizes.cells, sizes.population))
 
     def conceive(self, generation: int, parents: Tensor) -> None:
-        mutate_genomes_(self._pool, self._archive, parents.cpu(), self._brood, self._seed, generation)
+        mutate_genomes_(self._pool, self._archive, parents.cpu(), self._offspring, self._seed, generation)
 
     def develop(self, children: range, images: Tensor | None, palette: Tensor) -> None:
         if images is not None:
-            render_(self._pool, self._brood[children.start : children.stop], images, palette)
+            render_(self._pool, self._offspring[children.start : children.stop], images, palette)
 
     def select_(self, fitness: Tensor, best: Tensor) -> Tensor:
         no_genes = (fitness.new_empty((count, 0), dtype=torch.int16) for count in fitness.shape)
         winners = select_elites_(fitness, best, *no_genes)
         children = winners.cpu()
-        self._archive[children >= 0] = self._brood[children[children >= 0]]
+        self._archive[children >= 0] = self._offspring[children[children >= 0]]
         return winners
 
     def levels(self) -> Tensor:
         return _paint(self._archive, self._size, torch.arange(256, dtype=torch.uint8, device=CPU))
 
     def founder_levels(self, children: Tensor) -> Tensor:
-        self.conceive(0, children.new_zeros(len(self._brood)))
-        return _paint(self._brood[children], self._size, torch.arange(256, dtype=torch.uint8, device=CPU))
+        self.conceive(0, children.new_zeros(len(self._offspring)))
+        return _paint(self._offspring[children], self._size, torch.arange(256, dtype=torch.uint8, device=CPU))
 
     def state(self) -> dict[str, Tensor]:
         return self._archive.to_tensors()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.cpu import thread_pool
-from ...kernels.elites.breed import Litter, breed_, levels_of
+from ...kernels.elites.breed import Variation, breed_, levels_of
 from ...kernels.elites.replace import select_elites_
 from ...models.classifier import Model
 from ...results.result import Result
@@ -23,29 +23,31 @@ class DirectEncoding:
     def __init__(self, sizes: Sizes) -> None:
         self._shape, self._seed, self._values = sizes.shape, sizes.seed, math.prod(sizes.shape)
         self._pool = thread_pool()
-        self._archive, self._brood = (
+        self._archive, self._offspring = (
             torch.zeros((count, self._values), dtype=torch.int16, device=sizes.device)
             for count in (sizes.cells, sizes.population)
         )
 
     def conceive(self, generation: int, parents: Tensor) -> None:
         self._parents = parents
-        self._litter = Litter(self._seed, 0, generation, math.ceil(mutation_rate(generation, self._values) * 2**32))
+        self._variation = Variation(
+            self._seed, 0, generation, math.ceil(mutation_rate(generation, self._values) * 2**32)
+        )
 
     def develop(self, children: range, images: Tensor | None, palette: Tensor) -> None:
-        part, litter = slice(children.start, children.stop), self._litter._replace(first_child=children.start)
-        breed_(self._pool, self._archive, self._parents[part], self._brood[part], images, palette, litter)
+        part, variation = slice(children.start, children.stop), self._variation._replace(first_child=children.start)
+        breed_(self._pool, self._archive, self._parents[part], self._offspring[part], images, palette, variation)
 
     def select_(self, fitness: Tensor, best: Tensor) -> Tensor:
-        return select_elites_(fitness, best, self._brood, self._archive)
+        return select_elites_(fitness, best, self._offspring, self._archive)
 
     def levels(self) -> Tensor:
         return self._images_of(self._archive)
 
     def founder_levels(self, children: Tensor) -> Tensor:
-        self.conceive(0, torch.zeros(len(self._brood), dtype=torch.int64, device=self._brood.device))
-        self.develop(range(len(self._brood)), None, self._brood[:1])
-        return self._images_of(self._brood)[children]
+        self.conceive(0, torch.zeros(len(self._offspring), dtype=torch.int64, device=self._offspring.device))
+        self.develop(range(len(self._offspring)), None, self._offspring[:1])
+        return self._images_of(self._offspring)[children]
 
     def state(self) -> dict[str, Tensor]:
         return {"genes": self._archive}

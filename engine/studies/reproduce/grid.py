@@ -78,13 +78,12 @@ def lay_out(
     recipes = [recipe for recipe in experiment.recipes if recipe.attack in (narrowing.attacks or [recipe.attack])]
     if unknown := set(narrowing.attacks or ()) - {recipe.attack for recipe in recipes}:
         raise SpoofError(f"this experiment has no attack {min(unknown)}")
-    targets, home = _targets(classifier, narrowing), out / model_folder(classifier)
-    seeds, budget = (
-        range(whole_number("seeds", narrowing.seeds, 1, FIRST_FOOLING_SEED)),
-        positive("budget", narrowing.budget),
-    )
+    targets = _targets(classifier, narrowing)
+    home = out / model_folder(classifier)
+    seeds = range(whole_number("seeds", narrowing.seeds, 1, FIRST_FOOLING_SEED))
+    budget = positive("budget", narrowing.budget)
 
-    def series(recipe: Recipe, parent: Path, seeds: range, more: int = 1) -> Series:
+    def series(recipe: Recipe, parent: Path, more: int = 1) -> Series:
         options: dict[str, Any] = recipe.options | path | {"targets": targets}
         if recipe.attack == "spoof":
             options |= {"T": max(1, round(options["T"] * budget * more)), "screen": narrowing.screen}
@@ -93,22 +92,18 @@ def lay_out(
             options["backend"] = "auto" if path["backend"] in ("delta", "reference") else path["backend"]
         return Series(recipe, options, parent / attack_folder(recipe.title, recipe.attack, options), seeds)
 
-    lines = [Line(classifier, series(recipe, home, seeds)) for recipe in recipes]
     if not experiment.fooling_images:
-        return lines
+        return [Line(classifier, series(recipe, home)) for recipe in recipes]
     count = experiment.fooling_images // experiment.classes * len(targets)
-    count = (
-        count
-        if narrowing.fooling_images is None
-        else whole_number("fooling images", narrowing.fooling_images, 2, 10**6)
-    )
-    for number, (_, before, *_) in enumerate(lines):
-        extra = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, len(targets)))
+    if narrowing.fooling_images is not None:
+        count = whole_number("fooling images", narrowing.fooling_images, 2, 10**6)
+    extra = range(FIRST_FOOLING_SEED, FIRST_FOOLING_SEED + ceil_div(count, len(targets)))
+    lines = []
+    for recipe in recipes:
+        before = series(recipe, home)
         fooling = before._replace(folder=before.folder / FOR_RETRAINING, seeds=extra)
-        retrained = home / folder_name(f"retrained on {before.recipe.attack}", before.folder.name, len(extra), natural)
-        lines[number] = Line(
-            classifier, before, fooling, retrained, series(before.recipe, retrained, seeds, RETRAINED_BUDGET)
-        )
+        retrained = home / folder_name(f"retrained on {recipe.attack}", before.folder.name, len(extra), natural)
+        lines.append(Line(classifier, before, fooling, retrained, series(recipe, retrained, RETRAINED_BUDGET)))
     return lines
 
 

@@ -26,17 +26,16 @@ class Experiment(NamedTuple):
 
 
 def _spoof(steps: int = 50_000, init: str = "black") -> Recipe:
-    return Recipe("SPOOF" + f" ({init} start)" * (init != "black"), "spoof", {"T": steps, "init": init})
+    return Recipe("SPOOF" if init == "black" else f"SPOOF ({init} start)", "spoof", {"T": steps, "init": init})
 
 
 def _evolved(attack: str, preset: str) -> Recipe:
-    return Recipe(TITLES[attack] + f" ({preset})" * (preset != "mnist"), attack, PRESETS[attack][preset])
+    return Recipe(TITLES[attack] + ("" if preset == "mnist" else f" ({preset})"), attack, PRESETS[attack][preset])
 
 
-_CPPN, _LONG_CPPN, _DIRECT, _LONG_DIRECT = (
-    _evolved(a, p) for a in ("cppn", "direct") for p in ("original", "extended")
-)
-_TABLE_2, _TABLE_3 = [_CPPN, _LONG_CPPN, _DIRECT, _LONG_DIRECT, _spoof()], [_CPPN, _LONG_DIRECT, _spoof()]
+_TABLE_2 = [_evolved(attack, preset) for attack in ("cppn", "direct") for preset in ("original", "extended")]
+_TABLE_2.append(_spoof())
+_TABLE_3 = [_evolved("cppn", "original"), _evolved("direct", "extended"), _spoof()]
 _MNIST = [_evolved("cppn", "mnist"), _evolved("direct", "mnist"), _spoof(500)]
 
 EXPERIMENTS = {

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STEPS_AN_EPOCH, _MOST_BATCH = 200, 1024
+from ...integers import ceil_div
+
+_STEPS_AN_EPOCH = 200
+_MOST_BATCH = 1024
 _RATE = 0.3  # divided by the square root of the width, since Adam moves every weight by about its rate
 _OLD_ROWS_SHARES = (0.3, 0.01)  # of that rate, tried in turn
 _PRIOR = 50  # the pull of the old rows towards what they were, in images
@@ -70,7 +73,8 @@ def _aim_last_row_(layer: Layer, axes: Tensor, natural: Tensor, fooling: Tensor)
 
     apart = fooling.mean(0) - natural.mean(0)
     direction = axes @ (axes.T @ apart)
-    at_natural, at_fooling = (lead(natural) - _LEAD).clamp(max=0), (lead(fooling) + _LEAD).clamp(min=0)
+    at_natural = (lead(natural) - _LEAD).clamp(max=0)
+    at_fooling = (lead(fooling) + _LEAD).clamp(min=0)
     direction *= (at_fooling - at_natural) / (direction @ apart).clamp(min=1e-12)
     layer.weight[-1] += direction
     layer.bias[-1] += at_natural - direction @ natural.mean(0)
@@ -80,7 +84,8 @@ def _descend(
     start: Layer, natural: Tensor, labels: Tensor, rows: Tensor, fooling: Tensor, old_share: float, *, epochs: int,
     seed: int, device: torch.device,
 ) -> Layer:  # fmt: skip
-    (classes, width), count = start.weight.shape, len(rows) + len(fooling)
+    classes, width = start.weight.shape
+    count = len(rows) + len(fooling)
     generator = torch.Generator().manual_seed(seed)
     samples = [natural[rows[:: len(rows) // 4096 + 1]].to(device), fooling[:: len(fooling) // 4096 + 1].to(device)]
     centre, axes = _principal_axes(sample := torch.cat(samples))
@@ -89,14 +94,16 @@ def _descend(
     old, new = (sample.new_zeros((size, width + 1)) for size in (classes - 1, 1))
     rate = _RATE / width**0.5
     groups = [{"params": [new], "lr": rate, "weight_decay": _NEW_ROW_DECAY}]
-    groups += [{"params": [old], "lr": rate * old_share, "weight_decay": _PRIOR / count}] * bool(old_share)
+    if old_share:
+        groups.append({"params": [old], "lr": rate * old_share, "weight_decay": _PRIOR / count})
     adam = torch.optim.Adam(groups, fused=True)
-    batches = max(min(_STEPS_AN_EPOCH, count), -(-count // _MOST_BATCH))
+    batches = max(min(_STEPS_AN_EPOCH, count), ceil_div(count, _MOST_BATCH))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * batches)
     emphasis = max(1, _FOOLING_WEIGHT * len(rows) / max(len(labels[rows].unique()), _FOOLING_WEIGHT) / len(fooling))
     for _ in range(epochs):
         for batch in torch.randperm(count, generator=generator, device="cpu").tensor_split(batches):
-            own, fake = rows[batch[batch < len(rows)]], batch[batch >= len(rows)] - len(rows)
+            own = rows[batch[batch < len(rows)]]
+            fake = batch[batch >= len(rows)] - len(rows)
             features = torch.cat([natural[own], fooling[fake]]).to(device)
             wanted = torch.cat([labels[own], torch.full_like(fake, classes - 1)]).to(device)
             inputs = F.pad((features - centre) @ axes, (0, 1), value=width**0.5 / 4)
@@ -113,5 +120,6 @@ def _descend(
             adam.step()
             schedule.step()
     change = torch.cat([old, new])
-    weight, bias = change[:, :-1] @ axes.T, change[:, -1] * width**0.5 / 4
+    weight = change[:, :-1] @ axes.T
+    bias = change[:, -1] * width**0.5 / 4
     return Layer((fixed.weight + weight).cpu(), (fixed.bias + bias - weight @ centre).cpu())
