@@ -24,7 +24,7 @@ def launched(capability, subject):
 
 
 def kernels_in_the_source():
-    text = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    text = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     return set(re.findall(r"\blaunch\(\s*(_\w+)", text))
 
 
