@@ -28,7 +28,7 @@ def execute(given: argparse.Namespace) -> None:
     given_flags(given, given.attack)  # a slip need not wait for torch
 
     from ..models.classifier import Classifier
-    from ..results.files import check_folder, holds_result
+    from ..results.files import check_folder
     from ..run.checkpoint import Checkpoint
     from ..run.workers import launched
     from ..studies.kept_runs import run_whole
@@ -45,7 +45,7 @@ def execute(given: argparse.Namespace) -> None:
         options |= run_options(given) | {"seed": given.seed, "checkpoint": checkpoint, "distributed": workers.count > 1}
         result = run_whole(given.attack, classifier, **options)
         if workers.leads:
-            known = holds_result(folder, result) and not given.overwrite
+            known = result.is_saved_in(folder) and not given.overwrite
             if not known:
                 result.save(folder, overwrite=True)
             print(result.summary())

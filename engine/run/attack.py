@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..display.summary import no_signal_notice
 from ..evaluate.backend import Route, Table
 from ..evaluate.job import Job
 from ..evaluate.protocol import Evaluator
 from ..logs import logger
 from ..models.classifier import summarise_model
-from ..results.summary import no_signal_notice
 from .checkpoint import Saved
 from .record import model_settings, scores_record
 from .runner import Run

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Iterate
-from ...results.landings import NEVER
+from ...display.landings import NEVER
 from .model_set import Scorers, rank_of
 
 _DOUBT = 0.05  # of the logits' size: far more than a low-precision pass is wrong by

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Method
+from ...display.landings import NEVER
 from ...errors import SpoofError
 from ...evaluate.choose import candidates, choose
 from ...evaluate.gradient import SAMPLE_SIZE, gradient_backends
@@ -18,7 +19,6 @@ from ...logs import logger
 from ...models.confidence import EXP, is_zero
 from ...photos import check_agreement
 from ...pixels import unpack
-from ...results.landings import NEVER
 from ...results.transfer import Transfer
 from ...run.checkpoint import Saved
 from ...run.monitor import Status
