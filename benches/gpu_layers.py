@@ -70,7 +70,7 @@ def tune_and_profile(
     """A table of the layers, and the whole pass's time over its floor. The best tilings are kept for later runs."""
     arithmetic_rate, memory_rate = measure_ceilings(device, size, repeats)
     job = Job(classifier, device, rows, 1, speculation=1)
-    evaluator = DeltaEvaluator(job, make_plan(job.program, classifier.mean, classifier.std), precision)
+    evaluator = DeltaEvaluator(job, make_plan(job.graph, classifier.mean, classifier.std), precision)
     executor, images = evaluator.executor, probe_images(job, evaluator.wave_size)
     assert isinstance(executor, GpuExecutor)
     tune(executor, _TUNING_SECONDS)

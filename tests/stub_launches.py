@@ -77,7 +77,7 @@ def delta_evaluator(classifier, precision):
     job = Job(classifier, GPU, 2, 1, speculation=1)
     if job.token_plan:
         return job, HalfTokenEvaluator(job, job.token_plan)
-    return job, DeltaEvaluator(job, make_plan(job.program, classifier.mean, classifier.std), precision)
+    return job, DeltaEvaluator(job, make_plan(job.graph, classifier.mean, classifier.std), precision)
 
 
 def launch_step(job, evaluator):

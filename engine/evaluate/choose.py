@@ -187,7 +187,7 @@ def _delta(job: Job, precision: str, if_promising: bool) -> Evaluator:
         return DenseTokenEvaluator(job, job.token_plan, precision)
     if precision not in (offered := tuple(STORAGE) if uses_triton(job.device) else ("fp32",)):
         raise SpoofError(f"on {job.device}, it runs in {', '.join(offered)} for a model that is no transformer")
-    plan = make_plan(job.program, job.classifier.mean, job.classifier.std)
+    plan = make_plan(job.graph, job.classifier.mean, job.classifier.std)
     if if_promising and likely_speedup(plan, skips_zeros=not uses_triton(job.device)) < _PROMISING:
         raise _Unpromising(f"delta would save too little work ({plan.tail_reason or 'changes spread fast'})")
     return DeltaEvaluator(job, plan, precision)

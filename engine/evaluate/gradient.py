@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import SpoofError, cause_of
+from ..graph.nodes import Graph
+from ..graph.simplify import prepared
 from ..logs import logger
 from ..models.classifier import Classifier
-from ..models.graph import Graph, GraphModel, trace
 from ..models.modes import arithmetic
 from ..models.onnx import OnnxModel
 from .choose import Route
-from .folding import folded, prepared
 from .job import Job
 from .runtimes import DTYPES, compiled
 from .vit.products import has_fast_bf16
@@ -103,12 +103,12 @@ class Gradient:
 
     def _checked_graph(self) -> Graph:
         """Checked in fp32, since a graph leaves out custom backward passes and hooks on them."""
-        graph = folded(trace(self._job.network, self._job.blank(2)))
+        graph = self._job.graph
         self._start(Route("eager", "fp32"), graph)
         return graph
 
     def _start(self, route: Route, graph: Graph) -> None:
-        forward: Forward = _Tuned(graph, DTYPES[route.precision])
+        forward = prepared(graph, DTYPES[route.precision])
         self._use(route, compiled(forward, freezing=False) if route.backend == "compile" else forward)
         gradient = None
         while gradient is None:
@@ -123,17 +123,6 @@ class Gradient:
         cosine = float(cosines[self._truth.any(1)].quantile(0.5))
         if not cosine >= _LEAST_COSINE[route.precision]:
             raise SpoofError(f"they have a cosine of only {cosine:.3f} with the plain model's")
-
-
-class _Tuned(nn.Module):
-    def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model, self.dtype = GraphModel(prepared(graph, dtype)), dtype
-
-    def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16):
-            logits: Tensor = self.model(images.contiguous(memory_format=torch.channels_last))
-        return logits
 
 
 def check_request(classifier: Classifier, device: torch.device, backend: str, precision: str) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import SpoofError
+from ..graph.from_torch import export, simplified_graph
+from ..graph.nodes import Graph
 from ..integers import whole_number
 from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.modes import arithmetic, own_hooks, tensors_of
-from ..models.network import Network, export
+from ..models.network import Network
 from ..models.onnx import OnnxModel
 from .protocol import MAX_DEPTH
 from .vit.plan import TokenPlan, make_token_plan
@@ -58,9 +60,13 @@ class Job:
         return export(self.network, self.blank(2))
 
     @functools.cached_property
+    def graph(self) -> Graph:
+        return simplified_graph(self.program)
+
+    @functools.cached_property
     def token_plan(self) -> TokenPlan | None:
         """If the model is a vision transformer."""
-        return make_token_plan(self.program, self.classifier.mean, self.classifier.std)
+        return make_token_plan(self.graph, self.classifier.mean, self.classifier.std)
 
     def blank(self, count: int) -> Tensor:
         return torch.zeros((count, *self.classifier.input_shape), dtype=torch.float32, device=self.device)

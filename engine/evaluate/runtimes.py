@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError, require
+from ..graph.from_torch import export
 from ..logs import suppressed_logs
-from ..models.network import Network, export
+from ..models.network import Network
 from ..models.onnx import OnnxModel
 from ..models.outputs import Reading
 from .job import Job

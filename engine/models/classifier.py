@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import SpoofError
+from ..errors import SpoofError, cause_of
+from ..graph.from_torch import export, literal_graph
+from ..graph.stored import GraphModel, StoredGraph, encode
 from ..integers import whole_number
 from .confidence import SOFTMAX
-from .graph import Graph, GraphModel, trace
 from .identity import Signature, fingerprint_of
 from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
@@ -222,13 +223,16 @@ class Classifier:
         plain: dict[str, Any] = {"outputs": "logits", "output": None, "batch_sizes": (1, None)}
         return dataclasses.replace(self.facts(), activation=activation, **plain)
 
-    def graph(self) -> Graph:
+    def graph(self) -> StoredGraph:
         """The model as data, on the CPU, checked against the model itself."""
         if not isinstance(self.model, nn.Module):
             raise SpoofError(f"only a torch module can be saved, which {self.name} is not")
         with isolated(), evaluating(self.model), arithmetic(CPU):
             network, images = self.network(CPU), self.normalise(torch.rand((3, *self.input_shape), device=CPU).float())
-            graph = trace(network, images[:2])
+            try:
+                graph = encode(*literal_graph(export(network, images[:2])), network.get_submodule("model"), "model.")
+            except Exception as error:
+                raise SpoofError(f"the model cannot be exported as a graph: {cause_of(error)}") from error
             for batch in (images, images[:1]):
                 truth = network(batch)
                 if not (GraphModel(graph)(batch.clone()) - truth).norm() <= 1e-4 * truth.norm():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError
-from ..logs import suppressed_logs
 from .ending import Trail, watching
 from .modes import converted, is_scripted
 from .outputs import Reading
@@ -73,9 +72,3 @@ class Network(nn.Module):
         if self.calling.least_batch > 1:
             logits = logits[: images.shape[0]]
         return logits if logits.device == images.device else logits.to(images.device)
-
-
-def export(network: Network, example: Tensor) -> torch.export.ExportedProgram:
-    """The network's graph, for any batch size. The example has two images: export specialises on one."""
-    with suppressed_logs():
-        return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))

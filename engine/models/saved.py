@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SpoofError, cause_of
+from ..graph.stored import GraphModel, StoredGraph
 from ..store import check_writable, read_store, refuse_foreign, write_store
-from .graph import Graph, GraphModel, check_names
 from .published import Facts
 
 MODEL_FILE = "classifier.safetensors"
@@ -23,7 +23,7 @@ def check_model_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def write_model(folder: Path, graph: Graph, facts: Facts) -> None:
+def write_model(folder: Path, graph: StoredGraph, facts: Facts) -> None:
     notes = {name: value for name, value in dataclasses.asdict(facts).items() if name in _FACTS}
     notes |= {"steps": graph.steps, "output": graph.output, "roles": graph.roles}
     write_store(folder / MODEL_FILE, "classifier", graph.tensors, notes)
@@ -32,9 +32,7 @@ def write_model(folder: Path, graph: Graph, facts: Facts) -> None:
 def read_model(file: Path) -> GraphModel:
     tensors, notes = read_store(file, "classifier")
     try:
-        graph = Graph(notes["steps"], notes["output"], notes["roles"], tensors)
-        check_names(graph)
-        model = GraphModel(graph)
+        model = GraphModel(StoredGraph(notes["steps"], notes["output"], notes["roles"], tensors))
         stated: dict[str, Any] = {"activation": None} | notes  # 0.2.0 wrote none
         Facts(**{name: stated[name] for name in _FACTS}, outputs="logits").attach_to(model)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

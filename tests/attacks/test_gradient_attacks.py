@@ -14,10 +14,10 @@ from torch import nn
 
 import engine
 from engine import SpoofError
-from engine.evaluate.folding import folded
 from engine.evaluate.gradient import Gradient
 from engine.evaluate.job import Job
-from engine.models.graph import GraphModel
+from engine.graph.simplify import prepared
+from engine.graph.stored import GraphModel
 from engine.models.modes import CPU, isolated
 
 IMAGES, LABELS = digits(1)[0] / 255, digits(1)[1]
@@ -126,9 +126,11 @@ def test_a_folded_graph_has_the_plain_models_gradient(build):
 
 def test_folding_removes_the_batch_norms_that_follow_a_convolution():
     model = engine.Classifier(NETWORKS["residual"](), SHAPE)
-    graph = folded(model.graph())
-    assert not any("batch_norm" in step[0] for step in graph.steps)
-    assert not any(weight.requires_grad for weight in GraphModel(graph).parameters())
+    with isolated():
+        graph = Job(model, CPU, 1, 1).graph
+    assert not any("batch_norm" in node.name for node in graph.nodes)
+    assert not prepared(graph, torch.float32)(torch.rand(2, *SHAPE)).requires_grad
+    assert not any(weight.requires_grad for weight in GraphModel(model.graph()).parameters())
 
 
 def test_the_compiled_path_pads_a_short_last_batch(lenet):

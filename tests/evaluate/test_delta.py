@@ -30,7 +30,7 @@ def planned(model, shape, device=CPU):
     classifier = engine.Classifier(model, shape, [0.3] * shape[0], [0.4] * shape[0], outputs="logits")
     job = Job(classifier, device, ROWS, 1, speculation=DEPTH)
     with isolated():
-        return job, make_plan(job.program, classifier.mean, classifier.std)
+        return job, make_plan(job.graph, classifier.mean, classifier.std)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Collects stages, fusing each operation into the stage before it where nothing else reads that."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Builder:
             means, stds = (torch.tensor(values, dtype=torch.float64, device="cpu") for values in (mean, std))
             self.affine(Map(0, exclusive=True), 1 / stds, -means / stds)
 
-    def shape(self, value: Any, flat: bool | None = None) -> tuple[int, ...]:
+    def shape(self, value: object, flat: bool | None = None) -> tuple[int, ...]:
         if not isinstance(value, Map) or flat not in (None, value.flat):
             raise NoRule
         return self.stages[value.stage].shape
@@ -59,11 +59,11 @@ class Builder:
         self.stages[number].activation = activation
         return number
 
-    def watch(self, value: Map) -> int:
-        """A stage that stores this value for the current image."""
+    def expose(self, value: Map) -> int:
+        """A stage whose base is this value, for others to read."""
         stage = self.stages[value.stage]
         number = value.stage if stage.activation is None else self._copy(value)
-        self.stages[number].watched = True
+        self.stages[number].exposed = True
         return number
 
     def take_rising_activation(self, value: Map) -> Activation | None:

@@ -21,7 +21,7 @@ def borrow_bases(plan: Plan) -> None:
         if stage.kind is Kind.COPY and stage.activation and stage.addend is None and plain:
             stage.borrows_base = True
             for source in sources:
-                source.watched = True
+                source.exposed = True
 
 
 class CpuExecutor:
@@ -31,7 +31,7 @@ class CpuExecutor:
         # A convolution reads lists of non-zero values; every other reader takes whole windows.
         listed = {stage.sources[0] for stage in plan.stages if stage.kind is Kind.CONVOLUTION}
         whole = {s for stage in plan.stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]}
-        dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].watched)
+        dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].exposed)
         lists = plan.share_buffers(listed.__contains__)
         for number, stage in enumerate(plan.stages):
             name, a, b = stage.activation or Activation("none")

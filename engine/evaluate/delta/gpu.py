@@ -107,39 +107,28 @@ class GpuExecutor:
             # The last piece runs on through the padding, which a shared buffer may have left dirty.
             starts = list(itertools.accumulate((self.plan.stages[s].shape[0] for s in stage.sources[:-1]), initial=0))
             counts = [end - start for start, end in itertools.pairwise([*starts, out.channels])]
-            return [
-                Operation("copy", scale, s, None, *piece) for s, *piece in zip(sources, starts, counts, strict=True)
-            ]
+            pieces = zip(sources, starts, counts, strict=True)
+            return [Operation("copy", scale, source, None, start, count) for source, start, count in pieces]
         if stage.kind in (Kind.INPUT, Kind.PRODUCT):
             return [Operation(stage.kind.name.lower(), scale, *sources)]  # type: ignore[arg-type]
         kind = "maximum" if stage.kind is Kind.MAXIMUM else "sum"
         return [Operation(kind, scale, sources[0], self._taps(stage, out.channels))]
 
     def _taps(self, stage: Stage, channels: int) -> Taps:
-        firsts, shares = [], []
-        for axis in (0, 1):
-            first, last = (torch.from_numpy(ends.copy()) for ends in stage.reach(axis))
-            share = torch.ones(len(first), stage.kernel[axis], dtype=torch.float32, device="cpu")
-            if stage.averaging:
-                taps = int((last - first).max()) + 1
-                share = F.pad(stage.averaging[axis], (0, taps)).gather(
-                    1, first[:, None] + torch.arange(taps, device="cpu")
-                )
-            firsts.append(first.to(self.device, torch.int32))
-            shares.append(share.to(self.device))
+        (top, down), (left, across) = (self._taps_along(stage, axis) for axis in (0, 1))
         weights = None
         if stage.weight is not None:
             weights = F.pad(stage.weight.flatten(1).T, (0, channels - stage.shape[0])).to(self.device).contiguous()
-        return Taps(
-            firsts[0],
-            firsts[1],
-            shares[0],
-            shares[1],
-            weights,
-            shares[0].shape[1],
-            shares[1].shape[1],
-            *stage.dilation,
-        )
+        return Taps(top, left, down, across, weights, down.shape[1], across.shape[1], *stage.dilation)
+
+    def _taps_along(self, stage: Stage, axis: int) -> tuple[Tensor, Tensor]:
+        """For each output coordinate: the first input that it reads, and the share of each from there on."""
+        first, last = (torch.from_numpy(ends.copy()) for ends in stage.reach(axis))
+        shares = torch.ones(len(first), stage.kernel[axis], dtype=torch.float32, device="cpu")
+        if stage.averaging:
+            taps = torch.arange(int((last - first).max()) + 1, device="cpu")
+            shares = F.pad(stage.averaging[axis], (0, len(taps))).gather(1, first[:, None] + taps)
+        return first.to(self.device, torch.int32), shares.to(self.device)
 
     def _base(self, number: int) -> Tensor:
         base = self.buffers[number].base

@@ -43,7 +43,7 @@ def recomputable(plan: Plan, precision: str) -> set[int]:
 def _kept_until_commit(plan: Plan, precision: str) -> set[int]:
     """The stages whose Δ has a buffer of its own, beside any journal."""
     read = {source for number in recomputable(plan, precision) for source in plan.stages[number].inputs}
-    return {number for number in read if not plan.stages[number].watched}
+    return {number for number in read if not plan.stages[number].exposed}
 
 
 def window_values(plan: Plan, number: int) -> int:
@@ -96,11 +96,12 @@ def allocate(
 
     # fp8 pays only in wide blocks, which a concatenation's pieces do not fill.
     convolved = {stage.sources[0] for stage in stages if stage.kind is Kind.CONVOLUTION}
-    wide = {n for n in convolved if channel_block(padded(stages[n])) >= 64 and not _is_concatenation(stages[n])}
+    concatenated = {n for n in convolved if stages[n].kind is Kind.COPY and len(stages[n].sources) > 1}
+    wide = {n for n in convolved - concatenated if channel_block(padded(stages[n])) >= 64}
     coarse = wide if precision == "fp8" else set()
     fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
     kept, without_journal = _kept_until_commit(plan, precision), recomputable(plan, precision)
-    deltas = shared({number for number in fine - kept if not stages[number].watched}, dtype)
+    deltas = shared({number for number in fine - kept if not stages[number].exposed}, dtype)
     for number in kept:
         deltas[number] = torch.zeros(sizes[number], dtype=dtype, device=device)
     coarse_deltas, coarse_units = shared(coarse, torch.float8_e4m3fn), shared(coarse, torch.float32, 64)
@@ -114,27 +115,12 @@ def allocate(
             gate, remainder = torch.zeros((2, *shape), dtype=dtype, device=device)
         elif stage.keeps_base:
             base = torch.zeros(shape, dtype=torch.float32, device=device)
-        places = (
-            layout.boxes[geometry],
-            layout.owners[int(layout.starts[geometry]) :],
-            layout.totals[geometry],
-        )
+        places = (layout.boxes[geometry], layout.owners[int(layout.starts[geometry]) :], layout.totals[geometry])
         unit = torch.tensor([units[number]], dtype=torch.float32, device=device)
-        stores = (
-            journal if stage.watched else deltas[number],
-            journal,
-            base,
-            gate,
-            remainder,
-            coarse_deltas[number],
-            coarse_units[number],
-        )
+        delta = journal if stage.exposed else deltas[number]
+        stores = (delta, journal, base, gate, remainder, coarse_deltas[number], coarse_units[number])
         buffers.append(Buffers(*places, unit, *stores, padded(stage), *stage.shape[1:]))
     return layout, buffers
-
-
-def _is_concatenation(stage: Stage) -> bool:
-    return stage.kind is Kind.COPY and len(stage.sources) > 1
 
 
 def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:

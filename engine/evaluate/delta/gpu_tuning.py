@@ -95,10 +95,8 @@ def _knobs(executor: GpuExecutor, run_step: Callable[[], None]) -> list[Knob]:
         assert stage.weight is not None
         activation = stage.activation and stage.activation.name
         layer = [*stage.weight.shape, largest_window(plan, number), stage.addend is not None, activation]
-        apply, work = (
-            functools.partial(executor.tilings.__setitem__, number),
-            functools.partial(executor.run_stage, number),
-        )
+        apply = functools.partial(executor.tilings.__setitem__, number)
+        work = functools.partial(executor.run_stage, number)
         knobs.append(Knob(f"{context}, tiling of {layer}", executor.tilings_for(number), apply, work))
     if executor.recomputable:
         network = hashlib.sha256("".join(knob.name for knob in knobs).encode()).hexdigest()[:12]

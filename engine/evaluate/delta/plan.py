@@ -45,13 +45,13 @@ class Stage:
     bias: Tensor | None = None
     addend: int | None = None
     activation: Activation | None = None
-    watched: bool = False  # others read its value for the current image, so it has no activation
-    borrows_base: bool = False  # a copy whose base follows from its watched sources'
+    exposed: bool = False  # others read its base as its value, so it has no activation
+    borrows_base: bool = False  # a copy whose base follows from its exposed sources'
 
     @property
     def keeps_base(self) -> bool:
         """Whether its value before the activation is stored for the current image."""
-        return self.watched or (self.activation is not None and not self.borrows_base)
+        return self.exposed or (self.activation is not None and not self.borrows_base)
 
     @property
     def inputs(self) -> tuple[int, ...]:

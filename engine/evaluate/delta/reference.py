@@ -39,7 +39,7 @@ def bases_of(plan: Plan, images: Tensor) -> Iterator[tuple[int, Tensor]]:
     values: dict[int, Tensor] = {}
     for number, stage in enumerate(plan.stages):
         x = _finish(stage, operate(stage, [values[s] for s in stage.sources] or [images]), values, stage.bias)
-        if stage.watched or stage.activation:
+        if stage.exposed or stage.activation:
             yield number, x
         values = {source: value for source, value in values.items() if last_read.get(source, 0) > number}
         values[number] = stage.activation(x) if stage.activation else x
@@ -70,8 +70,9 @@ class ReferenceExecutor:
                 x = operate(stage, deltas)
             self.journal[number] = x = _finish(stage, x, self.deltas, bias=None)
             self.deltas[number] = stage.activation.difference(self.bases[number][row], x) if stage.activation else x
-        whole = self._plan.tail is not None
-        return [self.deltas[number] + whole * self.bases[number][row] for number in self._plan.outputs]
+        if self._plan.tail is None:
+            return [self.deltas[number] for number in self._plan.outputs]
+        return [self.deltas[number] + self.bases[number][row] for number in self._plan.outputs]
 
     def commit(self, depth: Tensor) -> None:
         rows = (depth >= 0).nonzero()[:, 0]

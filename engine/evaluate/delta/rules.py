@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graph.nodes import ScaledWeight
 from ...kernels.delta.activation import Activation
 from .builder import Builder, Map, NoRule
-from .graph import ALIASES
 from .plan import Kind, Pair, Stage
 
 Shape = tuple[int, ...]  # of the operation's output, without the batch
@@ -41,16 +41,11 @@ def _fixed(*values: object) -> None:
     _need(all(value is None or isinstance(value, Tensor | int | float) for value in values))
 
 
-@rule(*(name for name in ALIASES if "dropout" not in name), "clone", "_to_copy")
-def _same_values(builder: Builder, shape: Shape, x: Map, *_: Any) -> int:
+@rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+@rule("contiguous", "alias", "detach", "clone", "to", "_to_copy", "type_as")
+def _same_values(builder: Builder, shape: Shape, x: Map, *_: object) -> int:
     own = builder.shape(x)
     _need(shape in (own, (math.prod(own),)))
-    return x.stage
-
-
-@rule(*(name for name in ALIASES if "dropout" in name))
-def _dropout(builder: Builder, shape: Shape, x: Map, share: float, training: bool) -> int:
-    _need(not (training and share))
     return x.stage
 
 
@@ -62,17 +57,21 @@ def _first_output(builder: Builder, shape: Shape, x: Map, position: int) -> int:
 
 @rule("conv2d")
 def _convolution(
-    builder: Builder, shape: Shape, x: Map, weight: Tensor, bias: Tensor | None, stride: Pair,
+    builder: Builder, shape: Shape, x: Map, weight: Tensor | ScaledWeight, bias: Tensor | None, stride: Pair,
     padding: Pair | str, dilation: Pair, groups: int,
 ) -> int:  # fmt: skip
+    scale = None
+    if isinstance(weight, ScaledWeight):  # a stage has a scale of its own, so the weight need not be copied
+        weight, scale = weight.weight, weight.scale.flatten()
     _fixed(weight, bias)
     kernel, dilation = _pair(weight.shape[2:]), _pair(dilation)
     if isinstance(padding, str):
-        padding = _pair([(k - 1) * d // 2 * (padding == "same") for k, d in zip(kernel, dilation, strict=True)])
+        same = _pair([(size - 1) * step // 2 for size, step in zip(kernel, dilation, strict=True)])
+        padding = same if padding == "same" else (0, 0)
     depthwise = groups > 1 and groups == builder.shape(x)[0] == shape[0]
-    stage = Stage(Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION, shape, (x.stage,), weight, groups, kernel)
-    stage.stride, stage.padding, stage.dilation = _pair(stride), _pair(padding), dilation
-    return builder.affine(Map(builder.add_stage(stage), exclusive=True), None, bias)
+    kind = Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION
+    stage = Stage(kind, shape, (x.stage,), weight, groups, kernel, _pair(stride), _pair(padding), dilation)
+    return builder.affine(Map(builder.add_stage(stage), exclusive=True), scale, bias)
 
 
 @rule("linear")
@@ -83,32 +82,25 @@ def _linear(builder: Builder, shape: Shape, x: Map, weight: Tensor, bias: Tensor
 
 
 @rule("pad", "constant_pad_nd")
-def _zero_padding(builder: Builder, shape: Shape, x: Map, amounts: list[int], *options: Any) -> int:
+def _zero_padding(builder: Builder, shape: Shape, x: Map, amounts: list[int], *options: object) -> int:
     _need(len(amounts) == 4 and all(option in ("constant", None, 0) for option in options))
     channels = builder.shape(x, flat=False)[0]
     ones = torch.ones(channels, 1, 1, 1, device="cpu")
     return builder.add_stage(Stage(Kind.DEPTHWISE, shape, (x.stage,), ones, channels, padding=(amounts[2], amounts[0])))
 
 
-@rule("_native_batch_norm_legit_no_training")
-def _normalise(
+@rule("batch_norm")
+def _unfolded_batch_norm(
     builder: Builder, shape: Shape, x: Map, weight: Tensor | None, bias: Tensor | None, mean: Tensor,
-    variance: Tensor, momentum: float, epsilon: float,
+    variance: Tensor, training: bool, momentum: float, epsilon: float, cudnn: bool,
 ) -> int:  # fmt: skip
     _fixed(weight, bias, mean, variance)
-    _need(builder.shape(x)[0] == shape[0])
+    _need(not training and builder.shape(x)[0] == shape[0])
     scale = (variance.double() + epsilon).rsqrt() * (1 if weight is None else weight)
     return builder.affine(x, scale, (0 if bias is None else bias) - mean * scale)
 
 
-@rule("batch_norm")
-def _batch_norm(builder: Builder, shape: Shape, *arguments: Any) -> int:
-    *tensors, training, momentum, epsilon, _ = arguments
-    _need(not training)
-    return _normalise(builder, shape, *tensors, momentum, epsilon)
-
-
-def _per_channel(builder: Builder, shape: Shape, x: Map, constant: Any) -> Tensor:
+def _per_channel(builder: Builder, shape: Shape, x: Map, constant: object) -> Tensor:
     _fixed(constant)
     own, values = builder.shape(x), torch.as_tensor(constant, dtype=torch.float64)
     _need(shape == ((math.prod(own),) if x.flat else own))
@@ -128,12 +120,12 @@ def _add(builder: Builder, shape: Shape, x: Any, y: Any, alpha: float = 1) -> in
 
 
 @rule("sub")
-def _subtract(builder: Builder, shape: Shape, x: Map, y: Any, alpha: float = 1) -> int:
+def _subtract(builder: Builder, shape: Shape, x: Map, y: object, alpha: float = 1) -> int:
     return builder.affine(x, None, -alpha * _per_channel(builder, shape, x, y))
 
 
 @rule("div")
-def _divide(builder: Builder, shape: Shape, x: Map, y: Any, rounding: str | None = None) -> int:
+def _divide(builder: Builder, shape: Shape, x: Map, y: object, rounding: str | None = None) -> int:
     _need(rounding is None)
     return builder.affine(x, 1 / _per_channel(builder, shape, x, y), None)
 
@@ -146,7 +138,7 @@ def _multiply(builder: Builder, shape: Shape, x: Any, y: Any) -> int:
     gate, x = sorted((x, y), key=builder.shape)
     own = builder.shape(x, gate.flat)
     _need(builder.shape(gate) in (own, (own[0], 1, 1)))
-    return builder.add_stage(Stage(Kind.PRODUCT, own, (builder.watch(x), builder.watch(gate))))
+    return builder.add_stage(Stage(Kind.PRODUCT, own, (builder.expose(x), builder.expose(gate))))
 
 
 @rule("cat", "concat", "concatenate")
@@ -158,18 +150,16 @@ def _concatenate(builder: Builder, shape: Shape, parts: Sequence[Map], dimension
 
 @rule("max_pool2d", "max_pool2d_with_indices")
 def _max_pool(
-    builder: Builder, shape: Shape, x: Map, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, *_: Any
+    builder: Builder, shape: Shape, x: Map, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, *_: object
 ) -> int:
-    stage = Stage(Kind.MAXIMUM, shape, activation=builder.take_rising_activation(x))
-    stage.sources = (builder.watch(x),)
-    stage.kernel, stage.stride, stage.padding, stage.dilation = map(
-        _pair, (kernel, stride or kernel, padding, dilation)
-    )
+    activation = builder.take_rising_activation(x)
+    geometry = (_pair(kernel), _pair(stride or kernel), _pair(padding), _pair(dilation))
+    stage = Stage(Kind.MAXIMUM, shape, (builder.expose(x),), None, 1, *geometry, activation=activation)
     return builder.add_stage(stage)
 
 
 @rule("adaptive_max_pool2d")
-def _adaptive_max_pool(builder: Builder, shape: Shape, x: Map, *_: Any) -> int:
+def _adaptive_max_pool(builder: Builder, shape: Shape, x: Map, *_: object) -> int:
     sizes = list(zip(builder.shape(x)[1:], shape[1:], strict=True))
     _need(all(before % after == 0 for before, after in sizes))
     kernel = [before // after for before, after in sizes]
@@ -201,12 +191,12 @@ def _average_pool(
 
 
 @rule("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
-def _adaptive_average_pool(builder: Builder, shape: Shape, x: Map, *_: Any) -> int:
+def _adaptive_average_pool(builder: Builder, shape: Shape, x: Map, *_: object) -> int:
     return _average(builder, shape, x, lambda eye, axis: F.adaptive_avg_pool1d(eye, shape[1 + axis]))
 
 
 @rule("mean")
-def _spatial_mean(builder: Builder, shape: Shape, x: Map, dimensions: Sequence[int] | None, *_: Any) -> int:
+def _spatial_mean(builder: Builder, shape: Shape, x: Map, dimensions: Sequence[int] | None, *_: object) -> int:
     _need(dimensions and sorted(dimension % 4 for dimension in dimensions) == [2, 3])
     return _adaptive_average_pool(builder, (shape[0], 1, 1), x)
 
@@ -220,11 +210,9 @@ def _activation(make: Callable[..., Activation | None], builder: Builder, shape:
 
 
 def _clamp(low: float | None = None, high: float | None = None) -> Activation:
-    bounds = (
-        -_LARGEST if low is None else max(low, -_LARGEST),
-        _LARGEST if high is None else min(high, _LARGEST),
-    )
-    return Activation("clamp", *map(float, bounds))
+    low = -_LARGEST if low is None else max(float(low), -_LARGEST)
+    high = _LARGEST if high is None else min(float(high), _LARGEST)
+    return Activation("clamp", low, high)
 
 
 _PLAIN = ("relu", "sigmoid", "tanh", "hardsigmoid", "hardswish", "silu", "mish")

@@ -1,4 +1,4 @@
-"""A vision transformer as a patch embedding, a list of blocks and a head, read from its exported graph.
+"""A vision transformer as a patch embedding, a list of blocks and a head, read from its graph.
 
 The graph's arithmetic is matched in order, and its reshaping, which each library does in its own way, is
 taken to be the usual one. The start-up check against the plain model is what confirms that.
@@ -7,14 +7,15 @@ taken to be the usual one. The start-up check against the plain model is what co
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
-from torch.export import ExportedProgram
+from torch import Tensor
 
-from ..delta.graph import ancestors_of, arguments_of, constants_of, cut_tail, logits_node, name_of, readers_of
+from ...graph.interpreter import Interpreter, Tail
+from ...graph.nodes import Graph, Node, multiplied_out
+from ...graph.simplify import with_constants_computed
 
 _LETTERS = {"conv2d": "C", "layer_norm": "N", "linear": "L", "scaled_dot_product_attention": "S", "gelu": "G"}
 _LETTERS |= {"add": "A", "mul": "M"}
@@ -99,48 +100,33 @@ class TokenPlan:
         return self.head(F.pad(x.float(), (0, 0, 0, len(self.black_tokens) - self.read)))
 
 
-def make_token_plan(
-    program: ExportedProgram, mean: tuple[float, ...] | None, std: tuple[float, ...] | None
-) -> TokenPlan | None:
+def make_token_plan(graph: Graph, mean: tuple[float, ...] | None, std: tuple[float, ...] | None) -> TokenPlan | None:
     """None unless the graph is a patch embedding and then pre-norm attention blocks."""
-    if not any(name_of(node) == "scaled_dot_product_attention" for node in program.graph.nodes):
+    if not any(node.name == "scaled_dot_product_attention" for node in graph.nodes):
         return None
-    constants, live = constants_of(program), ancestors_of(logits_node(program))
-    (source,) = (node for node in program.graph.nodes if node.op == "placeholder" and node not in constants)
-    varying = {source}
-    for node in program.graph.nodes:
-        varying.update(live.intersection(readers_of(node)) if node in varying else ())
-    nodes = [node for node in program.graph.nodes if node in varying and name_of(node) in _LETTERS]
-    letters = "".join(_LETTERS[name_of(node)] for node in nodes)
+    graph = with_constants_computed(graph)
+    varying = {graph.input}  # with the images' values, and not only with their number
+    for node in (graph.input, *graph.nodes):
+        varying.update(graph.readers[node] if node in varying else ())
+    nodes = [node for node in graph.nodes if node in varying and node.name in _LETTERS]
+    letters = "".join(_LETTERS[node.name] for node in nodes)
     whole = re.match(f"CA*(?P<blocks>(?:{_BLOCK})+)[^S]*$", letters)
     if not whole:
         return None
-
-    def given(node: fx.Node) -> dict[str, Any]:
-        return {name: constants.get(v, v) if isinstance(v, fx.Node) else v for name, v in arguments_of(node).items()}
-
-    embedding, stream, last = given(nodes[0]), nodes[whole.start("blocks")].args[0], nodes[whole.end("blocks") - 1]
-    weight = embedding["weight"]
+    embedding = nodes[0].arguments
+    weight = multiplied_out(embedding["weight"])
     if tuple(embedding["stride"]) != weight.shape[2:] or any(embedding["padding"]) or embedding["groups"] != 1:
         return None
-    frontier, head, _ = cut_tail(program, varying & ancestors_of(last), constants)
-    if frontier != [last] or not isinstance(stream, fx.Node):
+    tokens, last = nodes[whole.start("blocks")].args[0], nodes[whole.end("blocks") - 1]
+    head = Tail(graph, varying.intersection(graph.ancestors(last)))
+    if head.inputs != [last] or not isinstance(tokens, Node):
         return None
-    shape = tuple(source.meta["val"].shape[1:])
+    shape = graph.input.shape[1:]
     means, stds = (weight.new_tensor(values or usual).view(-1, 1, 1) for values, usual in ((mean, 0), (std, 1)))
-    black = _evaluate(stream, constants | {source: (-means / stds).expand(2, *shape).contiguous()})[0]
-    matches = re.compile(_BLOCK).finditer(letters, *whole.span("blocks"))
-    blocks = [_read_block(match, nodes, given) for match in matches]
+    embed = Interpreter(graph.ancestors(tokens), [graph.input], tokens)
+    black = embed((-means / stds).expand(2, *shape).contiguous())[0]
+    blocks = [_read_block(match, nodes, graph) for match in re.compile(_BLOCK).finditer(letters, *whole.span("blocks"))]
     return TokenPlan(shape, weight / stds, black, blocks, head, _tokens_read(head, black))
-
-
-def _evaluate(last: fx.Node, known: dict[fx.Node, Any]) -> Any:
-    needed = ancestors_of(last)
-    for node in last.graph.nodes:
-        if node in needed and node not in known:
-            arguments, keywords = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = node.target(*arguments, **keywords)
-    return known[last]
 
 
 def _tokens_read(head: Callable[[Tensor], Tensor], tokens: Tensor) -> int:
@@ -151,26 +137,27 @@ def _tokens_read(head: Callable[[Tensor], Tensor], tokens: Tensor) -> int:
     return len(tokens)
 
 
-def _read_block(match: re.Match[str], nodes: list[fx.Node], given: Callable[[fx.Node], dict[str, Any]]) -> Block:
-    def linear(parts: list[fx.Node]) -> Linear:
-        """A layer, with the layer scale that may follow it folded in."""
-        layer = given(parts[0])
-        weight = layer["weight"]
-        bias = weight.new_zeros(len(weight)) if layer["bias"] is None else layer["bias"]
-        for factor in (value for part in parts[1:] for value in given(part).values() if not isinstance(value, fx.Node)):
-            weight, bias = weight * torch.as_tensor(factor).reshape(-1, 1), bias * torch.as_tensor(factor).flatten()
-        return Linear(weight, bias)
-
-    def norm(node: fx.Node) -> Norm:
-        return Norm(*(given(node)[name] for name in ("weight", "bias", "eps")))
-
+def _read_block(match: re.Match[str], nodes: list[Node], graph: Graph) -> Block:
     projections, project, expand, contract = (nodes[slice(*match.span(group))] for group in (1, 2, 3, 4))
     attention = nodes[match.end(1)]
     if len(projections) == 3:  # in the order of the attention's arguments
-        projections = [next(p for p in projections if p in ancestors_of(arg)) for arg in attention.all_input_nodes[:3]]
-    parts = [linear([projection]) for projection in projections]
+        projections = [next(p for p in projections if p in graph.ancestors(arg)) for arg in attention.sources[:3]]
+    parts = [_linear(projection) for projection in projections]
     qkv = Linear(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
-    _, heads, _, width = attention.meta["val"].shape
-    first = (norm(nodes[match.start()]), qkv, heads, given(attention)["scale"] or width**-0.5, linear(project))
-    approximate = given(nodes[match.end(3)])["approximate"]
-    return Block(*first, norm(nodes[match.start(3) - 1]), linear(expand), approximate, linear(contract))
+    _, heads, _, width = attention.shape
+    first = (_norm(nodes[match.start()]), qkv, heads, attention.arguments["scale"] or width**-0.5, _linear(*project))
+    approximate = nodes[match.end(3)].arguments["approximate"]
+    return Block(*first, _norm(nodes[match.start(3) - 1]), _linear(*expand), approximate, _linear(*contract))
+
+
+def _linear(layer: Node, layer_scale: Node | None = None) -> Linear:
+    _, weight, bias = layer.arguments.values()
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    for factor in layer_scale.args if layer_scale else ():
+        if not isinstance(factor, Node):
+            weight, bias = weight * torch.as_tensor(factor).reshape(-1, 1), bias * torch.as_tensor(factor).flatten()
+    return Linear(weight, bias)
+
+
+def _norm(node: Node) -> Norm:
+    return Norm(*(node.arguments[name] for name in ("weight", "bias", "eps")))
