@@ -45,13 +45,9 @@ class Interpreter:
         if id(value) in slots:
             return slots[id(value)]
         if isinstance(value, list | tuple) and not all(isinstance(part, int) for part in value):
-            return self._add_step(Node(_listed, tuple(value)), slots)
+            return self._add_step(Node(lambda *parts: list(parts), tuple(value)), slots)
         self._initial.append(multiplied_out(value))
         return len(self._initial) - 1
-
-
-def _listed(*parts: Argument) -> list[Argument]:
-    return list(parts)
 
 
 class Tail:

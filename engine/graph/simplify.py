@@ -12,7 +12,7 @@ from .nodes import CONVOLUTION, LINEAR, Argument, Graph, Node, ScaledWeight, mul
 def folded(graph: Graph) -> Graph:
     """Each batch norm that alone reads a convolution becomes part of it."""
 
-    def fold(node: Node, norm: Node) -> Node:
+    def fold(node: Node, norm: Node) -> Argument:
         if node.name != "batch_norm" or len(graph.readers.get(node.args[0], ())) != 1:
             return norm
         convolution, gain, shift, mean, variance, training, _momentum, epsilon, _cudnn = norm.arguments.values()

@@ -131,8 +131,9 @@ class GraphModel(nn.Module):
                 owner.register_parameter(leaf, nn.Parameter(stored.tensors[name], requires_grad=False))
             else:
                 owner.register_buffer(leaf, stored.tensors[name], persistent=role == "buffer")
+        uses = graph.uses()  # without the layers' own
         # These are looked up at each pass, since they may have been moved or replaced.
-        read = {name: stored.tensors[name] for name in stored.roles if name.rpartition(".")[0] not in layers} | layers
+        read = {name: tensor for name, tensor in stored.tensors.items() if id(tensor) in uses} | layers
         self._paths = [name.split(".") for name in read]
         self._run = Interpreter(graph.nodes, [graph.input, *read.values()], graph.output)
         self.eval()

@@ -139,6 +139,14 @@ def test_a_graph_built_by_hand_is_planned():
     assert ([stage.kind for stage in plan.stages], plan.tail) == ([Kind.INPUT, Kind.CONVOLUTION, Kind.AVERAGE], None)
 
 
+def test_a_stored_model_converts_every_tensor_that_it_reads():
+    layer = nn.Linear(216, 5)
+    layer.register_buffer("mixing", torch.rand(5, 5))
+    model = Apply(lambda x, layer: layer(x.flatten(1)) @ layer.mixing, layer)
+    stored, images = GraphModel(engine.Classifier(model, SHAPE).graph()), torch.rand(2, *SHAPE)
+    torch.testing.assert_close(stored.double()(images.double()), model(images))
+
+
 def test_a_copy_of_a_stored_model_runs_on_its_own_weights():
     model, images = NETWORKS["residual"](), torch.rand(2, *SHAPE)
     stored = GraphModel(engine.Classifier(model, SHAPE).graph())

@@ -30,7 +30,7 @@ class CpuExecutor:
         self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows)
         # A convolution reads lists of non-zero values; every other reader takes whole windows.
         listed = {stage.sources[0] for stage in plan.stages if stage.kind is Kind.CONVOLUTION}
-        whole = {s for stage in plan.stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]}
+        whole = {s for stage in plan.stages for s in stage.unconvolved_inputs}
         dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].exposed)
         lists = plan.share_buffers(listed.__contains__)
         for number, stage in enumerate(plan.stages):

@@ -1,5 +1,6 @@
 """Where a plan's bases and differences lie on a GPU, and in what units."""
 
+import functools
 import math
 
 import numpy as np
@@ -88,10 +89,8 @@ def allocate(
 
     def shared(needed: set[int], kind: torch.dtype, divisor: int = 1) -> list[Tensor | None]:
         numbers = plan.share_buffers(needed.__contains__)
-        pool = {
-            n: torch.zeros(size // divisor, dtype=kind, device=device)
-            for n, size in _buffer_sizes(numbers, sizes).items()
-        }
+        largest = _buffer_sizes(numbers, sizes)
+        pool = {n: torch.zeros(size // divisor, dtype=kind, device=device) for n, size in largest.items()}
         return [pool.get(number) for number in numbers]
 
     # fp8 pays only in wide blocks, which a concatenation's pieces do not fill.
@@ -99,7 +98,7 @@ def allocate(
     concatenated = {n for n in convolved if stages[n].kind is Kind.COPY and len(stages[n].sources) > 1}
     wide = {n for n in convolved - concatenated if channel_block(padded(stages[n])) >= 64}
     coarse = wide if precision == "fp8" else set()
-    fine = {s for stage in stages for s in stage.inputs[stage.kind is Kind.CONVOLUTION :]} | convolved - coarse
+    fine = {s for stage in stages for s in stage.unconvolved_inputs} | convolved - coarse
     kept, without_journal = _kept_until_commit(plan, precision), recomputable(plan, precision)
     deltas = shared({number for number in fine - kept if not stages[number].exposed}, dtype)
     for number in kept:
@@ -133,10 +132,7 @@ def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, 
     reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
     slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
     starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples.tolist())])
-
-    def zeros(*shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.int32, device=device)
-
+    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=device)
     parts = (zeros(len(reach), slots, BOX_FIELDS), zeros(len(reach), 4), zeros(int(starts[-1])))
     layout = Layout(torch.tensor(reach, device=device), *parts, torch.tensor(starts, device=device))
     return layout, geometries.flatten().tolist()

@@ -57,6 +57,10 @@ class Stage:
     def inputs(self) -> tuple[int, ...]:
         return self.sources if self.addend is None else (*self.sources, self.addend)
 
+    @property
+    def unconvolved_inputs(self) -> tuple[int, ...]:
+        return self.inputs[1:] if self.kind is Kind.CONVOLUTION else self.inputs
+
     def reach(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """The first and last input coordinate that each output coordinate reads."""
         if self.averaging:

@@ -60,9 +60,9 @@ def _convolution(
     builder: Builder, shape: Shape, x: Map, weight: Tensor | ScaledWeight, bias: Tensor | None, stride: Pair,
     padding: Pair | str, dilation: Pair, groups: int,
 ) -> int:  # fmt: skip
-    scale = None
     if isinstance(weight, ScaledWeight):  # a stage has a scale of its own, so the weight need not be copied
-        weight, scale = weight.weight, weight.scale.flatten()
+        unscaled = _convolution(builder, shape, x, weight.weight, None, stride, padding, dilation, groups)
+        return builder.affine(Map(unscaled, exclusive=True), weight.scale.flatten(), bias)
     _fixed(weight, bias)
     kernel, dilation = _pair(weight.shape[2:]), _pair(dilation)
     if isinstance(padding, str):
@@ -71,7 +71,7 @@ def _convolution(
     depthwise = groups > 1 and groups == builder.shape(x)[0] == shape[0]
     kind = Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION
     stage = Stage(kind, shape, (x.stage,), weight, groups, kernel, _pair(stride), _pair(padding), dilation)
-    return builder.affine(Map(builder.add_stage(stage), exclusive=True), scale, bias)
+    return builder.affine(Map(builder.add_stage(stage), exclusive=True), None, bias)
 
 
 @rule("linear")
