@@ -6,14 +6,13 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import SpoofError
-from ..models.graph import Graph, GraphModel, trace
+from ..graph.simplify import prepared
 from ..models.modes import arithmetic
 from ..models.onnx import OnnxModel
 from .backend import TOO_DEAR, Backend, Rates, Table, needs_module
-from .folding import folded, prepared
 from .job import Job
 from .protocol import GradientEvaluator
 from .runtimes import DTYPES, compiled
@@ -56,17 +55,6 @@ class _Gradient(GradientEvaluator):
         return gradient
 
 
-class _Tuned(nn.Module):
-    def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model, self.dtype = GraphModel(prepared(graph, dtype)), dtype
-
-    def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16):
-            logits: Tensor = self.model(images.contiguous(memory_format=torch.channels_last))
-        return logits
-
-
 def gradient_backends(sample: Tensor) -> Table[GradientEvaluator]:
     """`sample` has a few images like those to come, on the job's device. Each path is checked on them."""
     reference = Backend(
@@ -101,10 +89,9 @@ def _plain(sample: Tensor, job: Job, precision: str) -> _Gradient:
 
 def _tuned(sample: Tensor, compiles: bool, job: Job, precision: str) -> _Gradient:
     truth = _Gradient(job, job.model.network, tf32=False).probe(sample)
-    graph = folded(trace(job.model.network, job.model.blank(2)))
 
     def checked(precision: str, compiles: bool) -> _Gradient:
-        tuned = _Tuned(graph, DTYPES[precision])
+        tuned = prepared(job.model.graph, DTYPES[precision])
         gradient = _Gradient(job, compiled(tuned, freezing=False) if compiles else tuned, precision == "tf32", compiles)
         cosines = F.cosine_similarity(gradient.probe(sample).double(), truth.double(), dim=1, eps=1e-60)
         # The median: some photographs' gradients are so unstable that any rounding turns them.

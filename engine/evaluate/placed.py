@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import SpoofError
+from ..graph.from_torch import export, simplified_graph
+from ..graph.nodes import Graph
 from ..logs import logger
 from ..models.classifier import Classifier
 from ..models.modes import arithmetic, own_hooks
-from ..models.network import Network, export
+from ..models.network import Network
 from ..models.onnx import OnnxModel
 
 PerChannel = tuple[float, ...] | None
@@ -40,10 +42,14 @@ class PlacedModel:
         return isinstance(self.classifier.model, nn.Module) and bool(own_hooks(self.classifier.model))
 
     @functools.cached_property
-    def graph(self) -> torch.export.ExportedProgram:
+    def program(self) -> torch.export.ExportedProgram:
         return export(self.network, self.blank(2))
 
-    def plan[Plan](self, planner: Callable[[torch.export.ExportedProgram, PerChannel, PerChannel], Plan]) -> Plan:
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return simplified_graph(self.program)
+
+    def plan[Plan](self, planner: Callable[[Graph, PerChannel, PerChannel], Plan]) -> Plan:
         """What this planner makes of the graph and the normalisation."""
         if planner not in self._plans:
             self._plans[planner] = planner(self.graph, self.classifier.mean, self.classifier.std)

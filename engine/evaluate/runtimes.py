@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError, require
+from ..graph.from_torch import export
 from ..logs import suppressed_logs
-from ..models.network import Network, export
+from ..models.network import Network
 from ..models.onnx import OnnxModel
 from ..models.outputs import Reading
 from .job import Job
@@ -135,7 +136,7 @@ def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
     for package in ("onnxruntime", "onnxscript"):
         require(package, "onnx-gpu" if job.device.type == "cuda" else "onnx")
     exact = dtype is torch.float32
-    program = job.model.graph if exact else export(_network_for(job, dtype), job.model.blank(2).to(dtype))
+    program = job.model.program if exact else export(_network_for(job, dtype), job.model.blank(2).to(dtype))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, suppressed_logs():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)

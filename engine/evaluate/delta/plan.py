@@ -45,17 +45,21 @@ class Stage:
     bias: Tensor | None = None
     addend: int | None = None
     activation: Activation | None = None
-    watched: bool = False  # others read its value for the current image, so it has no activation
-    borrows_base: bool = False  # a copy whose base follows from its watched sources'
+    exposed: bool = False  # others read its base as its value, so it has no activation
+    borrows_base: bool = False  # a copy whose base follows from its exposed sources'
 
     @property
     def keeps_base(self) -> bool:
         """Whether its value before the activation is stored for the current image."""
-        return self.watched or (self.activation is not None and not self.borrows_base)
+        return self.exposed or (self.activation is not None and not self.borrows_base)
 
     @property
     def inputs(self) -> tuple[int, ...]:
         return self.sources if self.addend is None else (*self.sources, self.addend)
+
+    @property
+    def unconvolved_inputs(self) -> tuple[int, ...]:
+        return self.inputs[1:] if self.kind is Kind.CONVOLUTION else self.inputs
 
     def reach(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """The first and last input coordinate that each output coordinate reads."""
