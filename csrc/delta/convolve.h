@@ -107,7 +107,7 @@ void convolve(const Stage& stage, Task task, Scratch& scratch) {
         entries_per_span += source.spans[sample * spans / 32].ends[BLOCK / CUT - 1];
     entries_per_span /= 32;
     Wanted wanted;
-    for (const ModelSet& panel : stage.panels) {
+    for (const Panel& panel : stage.panels) {
         if (panel.column / BLOCK != task.block) continue;
         const auto add = ADD_SHEET[panel.columns / LANES - 1];
         // Only wide panels are halved, and their sums do not depend on where the lists are cut. With short

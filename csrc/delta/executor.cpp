@@ -85,7 +85,7 @@ void DeltaExecutor::pack_convolution(Stage& stage, const float* weights) {
     }
     stage.weights.reserve(size);
     team_.run({int(stage.panels.size())}, [&](int, int number, int) {
-        const ModelSet& panel = stage.panels[number];
+        const Panel& panel = stage.panels[number];
         float* packed = stage.weights.data() + panel.offset;
         std::fill_n(packed, size_t(taps) * panel.rows * panel.columns, 0.0f);
         const int end = std::min(panel.column + panel.columns, stage.channels);

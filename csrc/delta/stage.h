@@ -44,7 +44,7 @@ struct Span {
 };
 
 // The weights of some output channels, as [tap][input channel][output channel].
-struct ModelSet {
+struct Panel {
     int column, columns, first_row, rows;
     size_t offset;
 };
@@ -65,7 +65,7 @@ struct Stage {
     int dense_buffer, list_buffer;
     std::vector<Range> reach[2];  // by the changed pixel's coordinate
     Arena<float> scale, bias, weights, bases;
-    std::vector<ModelSet> panels;
+    std::vector<Panel> panels;
     std::vector<Range> averaged[2];
     std::vector<float> shares[2];
 

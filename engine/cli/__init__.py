@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
-    logger, handler = logging.getLogger("engine"), logging.StreamHandler()
+    logger = logging.getLogger("engine")
+    handler = logging.StreamHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -52,7 +52,8 @@ def execute(given: argparse.Namespace) -> None:
     from ..studies.reproduce.paper import EXPERIMENTS
     from ..studies.reproduce.run import Reproduction
 
-    experiment, out = EXPERIMENTS[given.experiment], given.out.expanduser()
+    experiment = EXPERIMENTS[given.experiment]
+    out = given.out.expanduser()
     if not experiment.fooling_images and (given.natural or given.validation or given.fooling_images):
         raise SpoofError(f"{given.experiment} retrains nothing: leave out the flags for that")
     narrowed = ("attacks", "targets", "classes", "seeds", "budget", "fooling_images", "screen")

@@ -23,8 +23,10 @@ class DenseEvaluator(ImageEvaluator):
     """The inputs hold copies of the wave, one for each level of speculation."""
 
     def __init__(self, kind: type[Runtime], job: Job, precision: str) -> None:
-        self._job, self._tf32 = job, precision == "tf32"
-        classifier, on_gpu = job.model.classifier, job.device.type == "cuda"
+        self._job = job
+        self._tf32 = precision == "tf32"
+        classifier = job.model.classifier
+        on_gpu = job.device.type == "cuda"
         self.wave_size, self._copies, _ = fit_dense_wave(job, DTYPES[precision])
         self._most_copies = 1 if classifier.opaque else MAX_DEPTH
         # A compiled model and a CUDA graph each serve one shape.

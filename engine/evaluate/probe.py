@@ -59,7 +59,8 @@ def nothing_kept(rows: int, device: torch.device) -> Kept:
 def check(job: Job, evaluator: EditEvaluator, precision: str, proposals: int) -> float:
     """Raise unless the evaluator follows the plain model through accepted changes. Return its lost gain."""
     rows = min(evaluator.wave_size, max(proposals // 2, 1))
-    images, targets = probe_images(job, rows), probe_targets(job, rows)
+    images = probe_images(job, rows)
+    targets = probe_targets(job, rows)
     rounds = max(proposals // rows, 2)
     index, value = _proposals(job, rows, rounds)
     logits = [evaluator.begin(images, targets).double().clone()]

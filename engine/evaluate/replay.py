@@ -58,7 +58,8 @@ class Replay[Output]:
         return any("called a synchronizing" in str(warning.message) for warning in heard or ())
 
     def _capture(self) -> torch.cuda.CUDAGraph | None:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, stream=_capture_stream(stream.device), capture_error_mode="thread_local"):
                 self._output = self._step()

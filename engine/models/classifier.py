@@ -229,7 +229,8 @@ class Classifier:
         if not isinstance(self.model, nn.Module):
             raise SpoofError(f"only a torch module can be saved, which {self.name} is not")
         with isolated(), evaluating(self.model), arithmetic(CPU):
-            network, images = self.network(CPU), self.normalise(torch.rand((3, *self.input_shape), device=CPU).float())
+            network = self.network(CPU)
+            images = self.normalise(torch.rand((3, *self.input_shape), device=CPU).float())
             try:
                 graph = encode(*literal_graph(export(network, images[:2])), network.get_submodule("model"), "model.")
             except Exception as error:

@@ -12,7 +12,8 @@ from ..errors import SpoofError, require
 from .confidence import SIGMOID
 from .torchvision_weights import published_weights
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 DEFAULT_SHAPE = (3, 224, 224)
 ASK_FOR_PREPROCESSING = 'pass normalize="imagenet", normalize=False, or mean and std'
 

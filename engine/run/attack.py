@@ -37,7 +37,8 @@ class Attack[E: Evaluator, Outcome: Scored](Search[Outcome]):
         """`config` goes into the result. A checkpoint must match it, and `identity` too."""
         self.run, self.classifier = run, job.model.classifier
         self.scoring = Scoring(table, job, run.options)
-        self._config, self._model = config, self.classifier.describe()
+        self._config = config
+        self._model = self.classifier.describe()
         self.budget = config[self.budget_name] if self.budget_name else 0
         self.settings = {name: value for name, value in config.items() if name != self.budget_name} | identity
         self.settings |= model_settings(self.classifier, self._model) | self.scoring.route._asdict()

@@ -32,7 +32,9 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False) -> None:
         if every is not None and not every >= 0:
             raise SpoofError(f"the checkpoint interval must be 0 seconds or more, not {every}")
-        self.folder, self._every, self.replace = Path(folder).expanduser(), every, replace
+        self.folder = Path(folder).expanduser()
+        self._every = every
+        self.replace = replace
         self.path = self.folder / CHECKPOINT_FILE
         self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
         self._due = math.inf

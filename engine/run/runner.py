@@ -51,7 +51,9 @@ class Run:
 @contextlib.contextmanager
 def open_run(model: Model, options: RunOptions) -> Iterator[Run]:
     began = time.perf_counter()
-    device, folder, every = resolve_device(options["device"]), options["checkpoint"], options["callback_every"]
+    device = resolve_device(options["device"])
+    folder = options["checkpoint"]
+    every = options["callback_every"]
     check_function("callback", options["callback"], "metrics")
     if not (isinstance(every, int | float) and every >= 0):
         raise SpoofError(f"callback_every must be 0 seconds or more, not {every!r}")
@@ -95,7 +97,8 @@ class _Supervisor[Outcome]:
         self._searched: float | None = None
 
     def supervise(self) -> Outcome:
-        search, saves = self._search, self._run.options["checkpoint"] is not None
+        search = self._search
+        saves = self._run.options["checkpoint"] is not None
         held = HeldSignals([signal.SIGINT, signal.SIGTERM] if saves else [signal.SIGINT])
         with self._rescuing(), held:
             stopped = self._drive(held)

@@ -14,7 +14,8 @@ from .options import RunOptions
 class Scoring[E: Evaluator]:
     def __init__(self, table: Table[E], job: Job, options: RunOptions) -> None:
         self._table, self.job = table, job
-        self.route, self.reason = Route(options["backend"], options["precision"]), ""
+        self.route = Route(options["backend"], options["precision"])
+        self.reason = ""
         self._evaluator: E | None = None
         candidates(table, job, *self.route)  # refuses before any long work
 

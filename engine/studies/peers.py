@@ -19,7 +19,8 @@ Passes = dict[int, Callable[[], object]]
 
 def plain_loop(job: Job, size: int) -> Callable[[], object]:
     """The paper's batched loop as one would first write it: copy, change, normalise, classify, select."""
-    images, rows = job.model.blank(size), torch.arange(size, device=job.device)
+    images = job.model.blank(size)
+    rows = torch.arange(size, device=job.device)
     targets = rows % job.model.classifier.num_classes
 
     def confidence(batch: Tensor) -> Tensor:

@@ -62,7 +62,8 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
         self._rows["images"] = torch.empty(clean.shape, dtype=torch.uint8, device="cpu")
 
     def advance(self) -> Iterator[None]:
-        rows, size = torch.arange(len(self._done), device="cpu"), self.scoring.evaluator().batch_size
+        rows = torch.arange(len(self._done), device="cpu")
+        size = self.scoring.evaluator().batch_size
         while not self.is_finished():
             yield from self._rounds.play(rows, ~self._done, size, self._attack_batch, self._enter)
 

@@ -28,7 +28,8 @@ class CW:
     ) -> None:  # fmt: skip
         self.kappa, self.constant = positive("kappa", kappa, or_zero=True), positive("constant", constant)
         self.steps, self.searches = whole_number("steps", steps, 1), whole_number("searches", searches, 1, 30)
-        self.learning_rate, self.abort_early = positive("learning_rate", learning_rate), bool(abort_early)
+        self.learning_rate = positive("learning_rate", learning_rate)
+        self.abort_early = bool(abort_early)
 
     @property
     def iterations(self) -> int:
@@ -41,7 +42,8 @@ class CW:
         """Each image's constant grows tenfold until it succeeds, and is then bisected."""
         nearest = _Nearest(descent, self.kappa)
         constant = descent.clean.new_full((len(descent.clean),), self.constant)
-        low, high = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
+        low = torch.zeros_like(constant)
+        high = torch.full_like(constant, torch.inf)
         for _ in range(self.searches):
             nearest.succeeded.zero_()
             yield from self._minimise(descent, constant, nearest)
@@ -115,7 +117,8 @@ class _Nearest:
         if not len(rows):
             return
         clean = self._descent.clean[rows]
-        change, share = self.images[rows] - clean, clean.new_ones((len(rows), 1, 1, 1))
+        change = self.images[rows] - clean
+        share = clean.new_ones((len(rows), 1, 1, 1))
         for halving in range(1, 1 + _HALVINGS):
             images = to_levels(clean + (share - 0.5**halving) * change)
             holds = self._holds(self._plain_margin(images, rows))

@@ -27,13 +27,15 @@ class PGD:
         self, epsilon: float = 38 / 255, steps: int = 50, step_size: float | None = None, random_start: bool = False,
         seed: int = 0,
     ) -> None:  # fmt: skip
-        self.epsilon, self.iterations = positive("epsilon", epsilon, 1), whole_number("steps", steps, 1)
+        self.epsilon = positive("epsilon", epsilon, 1)
+        self.iterations = whole_number("steps", steps, 1)
         if 255 * self.epsilon < 1 - _SLACK:
             raise SpoofError(f"epsilon is {epsilon}, but an 8-bit image cannot change by less than 1 / 255")
         radius = 255 * self.epsilon
         usual = min(max(1, round(2.5 * radius / self.iterations)), radius) / 255  # can cross the ball, in whole levels
         self.step_size = usual if step_size is None else positive("step_size", step_size, 1)
-        self.random_start, self.seed = bool(random_start), whole_number("seed", seed, 0, MAX_SEED)
+        self.random_start = bool(random_start)
+        self.seed = whole_number("seed", seed, 0, MAX_SEED)
 
     def settings(self) -> dict[str, Any]:
         start = {"random_start": self.random_start, "seed": self.seed}
@@ -41,7 +43,8 @@ class PGD:
 
     def iterate(self, descent: Descent) -> Iterator[Iterate]:
         # In levels. The bounds are whole, so rounding cannot leave the ball.
-        x, radius = 255 * descent.clean, 255 * self.epsilon + _SLACK
+        x = 255 * descent.clean
+        radius = 255 * self.epsilon + _SLACK
         low, high = (x - radius).ceil_().clamp_(min=0), (x + radius).floor_().clamp_(max=255)
         if self.random_start:
             x += radius * self._noise(descent)

@@ -21,7 +21,9 @@ def mutation_rate(generation: int, values: int) -> float:
 
 class DirectEncoding:
     def __init__(self, sizes: Sizes) -> None:
-        self._shape, self._seed, self._values = sizes.shape, sizes.seed, math.prod(sizes.shape)
+        self._shape = sizes.shape
+        self._seed = sizes.seed
+        self._values = math.prod(sizes.shape)
         self._pool = thread_pool()
         self._archive, self._offspring = (
             torch.zeros((count, self._values), dtype=torch.int16, device=sizes.device)
@@ -35,7 +37,8 @@ class DirectEncoding:
         )
 
     def develop(self, children: range, images: Tensor | None, palette: Tensor) -> None:
-        part, variation = slice(children.start, children.stop), self._variation._replace(first_child=children.start)
+        part = slice(children.start, children.stop)
+        variation = self._variation._replace(first_child=children.start)
         breed_(self._pool, self._archive, self._parents[part], self._offspring[part], images, palette, variation)
 
     def select_(self, fitness: Tensor, best: Tensor) -> Tensor:

@@ -161,7 +161,8 @@ class Evolution(Attack[ImageEvaluator, Result]):
 
     def outcome(self, config: dict[str, Any], alone: bool) -> Result:
         archive, cells = self._archive, self._sizes.cells
-        images, founders = unpack(self._encoding.levels()), archive.founders.cpu()
+        images = unpack(self._encoding.levels())
+        founders = archive.founders.cpu()
         logits = self.final_logits(images, alone)
         pcr = changed_share(images, self._encoding.founder_levels(founders.clamp(min=0))).where(founders >= 0, 0)
         total = archive.generation * self._sizes.population
@@ -179,7 +180,8 @@ class Evolution(Attack[ImageEvaluator, Result]):
                 raise SpoofError(f"objective must give one score an image, not {tuple(scores[0].shape)}")
             return torch.stack(scores, 1).to(logits.device, torch.float64)
         # The log-confidence. The top class's comes from its log-odds, so that it does not saturate.
-        own, activation = logits[:, targets].double(), self._archive.goal.activation
+        own = logits[:, targets].double()
+        activation = self._archive.goal.activation
         if activation == SIGMOID:
             return logsigmoid(own).contiguous()
         peak, top = logits.max(1)

@@ -57,7 +57,8 @@ def climb(wave: Wave, evaluator: EditEvaluator) -> Iterator[int]:
     yield 0
     step_at = functools.cache(functools.partial(make_step, wave, evaluator))
     acceptance = USUAL_ACCEPTANCE if wave.steps.start else 0.5
-    decided, accepted = int(state.step.sum()), 0
+    decided = int(state.step.sum())
+    accepted = 0
     while (left := (state.end - state.step).cpu()).any():
         depth = evaluator.depth(left > 0, acceptance)
         passes = min(evaluator.burst, ceil_div(int(left.max()), depth))

@@ -211,7 +211,9 @@ class SpoofSearch:
             swap_(wave.climbs.images, self._change[0], self._change[2])
 
     def _read(self, wave: Wave, scores: Any, objective: Any) -> tuple[Tensor, Tensor | None]:
-        count, device, notes = len(wave.rows), self._best.device, self._notes
+        count = len(wave.rows)
+        device = self._best.device
+        notes = self._notes
         told = [scores is not None, objective is not None]
         if not any(told) or notes["told"] not in (None, told):
             raise SpoofError("every tell of a search takes the same: class scores, objective=, or both")
@@ -220,7 +222,8 @@ class SpoofSearch:
             climbed = torch.as_tensor(adopt(objective), dtype=torch.float64, device=device)
             if climbed.shape != (count,):
                 raise SpoofError(f"objective must have one score an image, ({count},), not {tuple(climbed.shape)}")
-        highest, kind = int(self._state.streams.targets.max()), notes["outputs"]
+        highest = int(self._state.streams.targets.max())
+        kind = notes["outputs"]
         if scores is None:
             if not math.isnan(wave.goal.stop_odds):
                 raise SpoofError("stop_at is a confidence, so it needs class scores")

@@ -65,7 +65,9 @@ def _try_groups(
     rose = rise > 0
     if len(kept := rows[rose]):
         screen.adopt(score, rose, kept)
-        state.images[kept], state.best[kept], state.odds[kept] = images[rose], score.detach()[rose], odds[rose].float()
+        state.images[kept] = images[rose]
+        state.best[kept] = score.detach()[rose]
+        state.odds[kept] = odds[rose].float()
         member, moment = member[rose[member]], moment[rose[member]]
         entries = (rows[member], first + moment)
         assert wave.effective_steps is not None

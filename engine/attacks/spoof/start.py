@@ -20,7 +20,7 @@ def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:
         if init not in INITS:
             raise SpoofError(f"init must be {', '.join(INITS)} or a tensor of images, not {init!r}")
         if init != "random":
-            return torch.full((1, *shape), 255 * (init == "white"), dtype=torch.uint8, device="cpu")
+            return torch.full((1, *shape), 255 if init == "white" else 0, dtype=torch.uint8, device="cpu")
         images = torch.empty((len(streams.targets), *shape), dtype=torch.float32, device="cpu")
         for image, *stream in zip(images, streams.targets.tolist(), streams.repeats.tolist(), strict=True):
             generator = np.random.Generator(np.random.Philox([streams.seed, *stream]))

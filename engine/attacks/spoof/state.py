@@ -78,7 +78,9 @@ class SpoofState:
 
     def tensors(self, wave: Wave | None = None) -> tuple[dict[str, Tensor], int]:
         """What a checkpoint holds, with this wave's work so far. Images follow from the log."""
-        steps, odds, log = self.steps.clone(), self.odds.clone(), [*self._log]
+        steps = self.steps.clone()
+        odds = self.odds.clone()
+        log = [*self._log]
         if wave:
             steps[wave.rows], odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
             log.append(_entries_of(wave))
@@ -114,7 +116,8 @@ class SpoofState:
 
     def result(self, logits: Tensor, labels: list[str], config: dict[str, Any]) -> Result:
         """`logits` are those of the final images."""
-        log, targets = np.concatenate(self._log), self.streams.targets
+        log = np.concatenate(self._log)
+        targets = self.streams.targets
         log = log[np.lexsort((log["step"], log["row"]))]
         logits, images = logits.float().cpu(), self.current_images().cpu()
         confidence = confidence_in(logits, targets, self.goal.activation)

@@ -18,7 +18,8 @@ OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Wave:
     def __init__(self, rows: Tensor, streams: Streams, images: Tensor, steps: range, goal: Goal) -> None:
         self.rows, self.streams, self.steps, self.goal = rows, streams, steps, goal
-        count, device = len(rows), images.device
+        count = len(rows)
+        device = images.device
         self.effective_steps: Tensor | None = None  # under screening: when each accepted proposal's group was kept
         self.climbs = Climbs(
             images=images,

@@ -71,7 +71,8 @@ class GpuExecutor:
         addend = None if stage.addend is None else self.buffers[stage.addend]
         sizes = (self.rows, self._proposals[0].numel() * self._windows[number])
         if isinstance(work, Filter):
-            source, tf32 = self.buffers[stage.sources[0]], self.precision == "tf32"
+            source = self.buffers[stage.sources[0]]
+            tf32 = self.precision == "tf32"
             convolve_(out, source, addend, work, stage.activation, *sizes, self.tilings[number], tf32)
             return
         for operation in work:
@@ -85,7 +86,8 @@ class GpuExecutor:
 
     def tilings_for(self, number: int) -> list[Tiling]:
         """Those that fit in registers, the default first."""
-        out, tilings = self.buffers[number], tilings_on(self.device)
+        out = self.buffers[number]
+        tilings = tilings_on(self.device)
         # fp8 holds two tiles of sums and fp32 has wider operands. An fp8 unit is that of a whole block's channels.
         if self.operand_type(number).itemsize != 2:
             return [tiling for tiling in tilings if tiling.positions <= 8 * tiling.warps]
@@ -95,7 +97,8 @@ class GpuExecutor:
         return fitting
 
     def _prepare(self, number: int, stage: Stage) -> Filter | list[Operation]:
-        out, sources = self.buffers[number], [self.buffers[source] for source in stage.sources]
+        out = self.buffers[number]
+        sources = [self.buffers[source] for source in stage.sources]
         scale = channel_vector(stage.scale, 1.0, stage, self.device)
         if stage.kind is Kind.CONVOLUTION:
             assert stage.weight is not None

@@ -53,7 +53,8 @@ def window_values(plan: Plan, number: int) -> int:
 
 def bytes_needed(plan: Plan, precision: str) -> tuple[int, int]:
     """For each row of the wave, and for each slot if every journal is kept."""
-    size, kept = STORAGE[precision].itemsize, _kept_until_commit(plan, precision)
+    size = STORAGE[precision].itemsize
+    kept = _kept_until_commit(plan, precision)
     row = sum(4 * padded(stage) * math.prod(stage.shape[1:]) for stage in plan.stages if stage.keeps_base)
     windows = [window_values(plan, number) for number in range(len(plan.stages))]
     journal = sum(values for values, stage in zip(windows, plan.stages, strict=True) if stage.keeps_base)
@@ -99,7 +100,8 @@ def allocate(
     wide = {n for n in convolved - concatenated if channel_block(padded(stages[n])) >= 64}
     coarse = wide if precision == "fp8" else set()
     fine = {s for stage in stages for s in stage.unconvolved_inputs} | convolved - coarse
-    kept, without_journal = _kept_until_commit(plan, precision), recomputable(plan, precision)
+    kept = _kept_until_commit(plan, precision)
+    without_journal = recomputable(plan, precision)
     deltas = shared({number for number in fine - kept if not stages[number].exposed}, dtype)
     for number in kept:
         deltas[number] = torch.zeros(sizes[number], dtype=dtype, device=device)

@@ -44,8 +44,11 @@ def seconds_to_spend(executor: GpuExecutor, queries: int) -> float:
 
 def tune(executor: GpuExecutor, seconds: float) -> None:
     """Take what is remembered, and time the rest, the heaviest first, for that long. It spoils the bases."""
-    path, deadline = _cache_of(executor.device), monotonic() + seconds
-    known, run_step, has_stepped = _read(path), _stepper(executor), False
+    path = _cache_of(executor.device)
+    deadline = monotonic() + seconds
+    known = _read(path)
+    run_step = _stepper(executor)
+    has_stepped = False
     for knob in _knobs(executor, run_step):
         names = list(map(str, knob.settings))
         best = known.get(knob.name)
@@ -106,7 +109,8 @@ def _knobs(executor: GpuExecutor, run_step: Callable[[], None]) -> list[Knob]:
 
 def _stepper(executor: GpuExecutor) -> Callable[[], None]:
     """A pass over random proposals, of which the usual share is accepted."""
-    shape, generator = (executor.slots // executor.rows, executor.rows), torch.Generator().manual_seed(0)
+    shape = (executor.slots // executor.rows, executor.rows)
+    generator = torch.Generator().manual_seed(0)
     values = math.prod(executor.plan.stages[0].shape)
     index = torch.randint(values, shape, generator=generator, device="cpu").to(executor.device)
     change = torch.full(shape, 0.01, dtype=torch.float32, device=executor.device)

@@ -102,7 +102,8 @@ def _unfolded_batch_norm(
 
 def _per_channel(builder: Builder, shape: Shape, x: Map, constant: object) -> Tensor:
     _fixed(constant)
-    own, values = builder.shape(x), torch.as_tensor(constant, dtype=torch.float64)
+    own = builder.shape(x)
+    values = torch.as_tensor(constant, dtype=torch.float64)
     _need(shape == ((math.prod(own),) if x.flat else own))
     spread = (own[0],) if x.flat else (own[0], 1, 1)
     _need(values.numel() == 1 or (shape[0] == own[0] and values.shape in (spread, (1, *spread))))

@@ -49,7 +49,8 @@ class TokenScreen(Screen):
     def __init__(self, job: Job, plan: TokenPlan, precision: str) -> None:
         on_gpu = job.device.type == "cuda"
         rough = torch.bfloat16 if on_gpu or has_fast_bf16() else torch.float32
-        self._plan, self._exact = plan, Products(DTYPES[precision])
+        self._plan = plan
+        self._exact = Products(DTYPES[precision])
         self._rough = Products(rough, bias=False)
         self._back = Products(rough, bias=False, transposed=True)
         self.note = "transformer, screened by the changed token"
@@ -74,7 +75,8 @@ class TokenScreen(Screen):
             return output
 
         with torch.enable_grad():
-            self._tokens, first = self._plan.embed(images), self._plan.blocks[0]
+            self._tokens = self._plan.embed(images)
+            first = self._plan.blocks[0]
             self._final = self._plan.run(self._tokens, product(first.qkv, first.norm(self._tokens)), product, attend)
             return self._plan.logits(self._final)
 
@@ -101,7 +103,8 @@ class TokenScreen(Screen):
             base_input, base_output = layers[layer]
             return base_output[own] + self._rough(layer, x - base_input[own])
 
-        x, gain = tokens[own] + moved, torch.zeros_like(change)
+        x = tokens[own] + moved
+        gain = torch.zeros_like(change)
         for number, block in enumerate(self._plan.blocks):
             cached = Attention(*(next(parts) for _ in Attention._fields))
             q, k, v = block.split(product(block.qkv, block.norm(x)))
@@ -139,7 +142,8 @@ def _attend_as_changed(block: Block, cached: Attention, token: Tensor, q: Tensor
 def _checked_screen(job: Job, precision: str) -> Screen:
     if not (plan := job.model.plan(make_token_plan)):
         raise SpoofError("screening is for vision transformers; on a CNN the exact delta path gains faster")
-    screen, images = TokenScreen(job, plan, precision), probe_images(job, 1)
+    screen = TokenScreen(job, plan, precision)
+    images = probe_images(job, 1)
     require_close(screen.score(images).detach(), job.plain_logits(images), TOLERANCE[precision])
     job.model.probe_queries += 2
     return screen

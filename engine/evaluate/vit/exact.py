@@ -25,7 +25,8 @@ Journal = dict[Linear, tuple[Tensor, Tensor]]  # each linear layer's input and o
 class _TokenEvaluator(EditEvaluator):
     def __init__(self, plan: TokenPlan, rows: int, copies: int, dtype: torch.dtype) -> None:
         self._plan, self._copies, self._dtype = plan, copies, dtype
-        self.wave_size, self.batch_size = rows, rows * copies
+        self.wave_size = rows
+        self.batch_size = rows * copies
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._canvas = images.flatten(1).T
@@ -73,7 +74,8 @@ class DenseTokenEvaluator(_TokenEvaluator):
     """The rest is an ordinary pass; on a GPU, a compiled one."""
 
     def __init__(self, job: Job, plan: TokenPlan, precision: str) -> None:
-        dtype, on_gpu = DTYPES[precision], job.device.type == "cuda"
+        dtype = DTYPES[precision]
+        on_gpu = job.device.type == "cuda"
         rows, depth, self.burst = fit_dense_wave(job, dtype)
         super().__init__(plan, rows, depth, dtype)
         self.capturable = on_gpu

@@ -74,7 +74,8 @@ class HalfTokenEvaluator(EditEvaluator):
         self._commits = list_commits([Commit(stage) for half in self._halves for stage in (half.stream, half.widened)])
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
-        self._canvas, finals = images.flatten(1).T, []
+        self._canvas = images.flatten(1).T
+        finals = []
         for first in range(0, len(images), _REBUILD_BATCH):
             rows = slice(first, min(first + _REBUILD_BATCH, len(images)))
             halves, final = _forward(self._plan, images[rows])
@@ -136,7 +137,8 @@ def _forward(plan: TokenPlan, images: Tensor) -> tuple[list[_Values], Tensor]:
         return seen[-1]
 
     with arithmetic(images.device):
-        stream, first = plan.embed(images), plan.blocks[0]
+        stream = plan.embed(images)
+        first = plan.blocks[0]
         final = plan.run(stream, product(first.qkv, first.norm(stream)), product)
     halves = []
     for start in range(0, len(seen), 4):

@@ -80,8 +80,11 @@ class TokenPlan:
     def token_change(self, index: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """The token that each proposal changes, and by how much."""
         (_, height, width), (tall, wide) = self.shape, self.patch_weight.shape[2:]
-        channel, y, x = index // (height * width), index // width % height, index % width
-        down, across = height // tall, width // wide
+        channel = index // (height * width)
+        y = index // width % height
+        x = index % width
+        down = height // tall
+        across = width // wide
         covered = (index >= 0) & (y < down * tall) & (x < across * wide)
         token = len(self.black_tokens) - down * across + y // tall * across + x // wide
         columns = self.patch_weight.permute(1, 2, 3, 0)[channel, y % tall, x % wide]
@@ -155,7 +158,8 @@ def _linear(layer: Node, layer_scale: Node | None = None) -> Linear:
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     for factor in layer_scale.args if layer_scale else ():
         if not isinstance(factor, Node):
-            weight, bias = weight * torch.as_tensor(factor).reshape(-1, 1), bias * torch.as_tensor(factor).flatten()
+            weight = weight * torch.as_tensor(factor).reshape(-1, 1)
+            bias = bias * torch.as_tensor(factor).flatten()
     return Linear(weight, bias)
 
 

@@ -50,6 +50,7 @@ def _probe(classifier: Classifier, attack: str, options: dict[str, Any]) -> tupl
     if not marks:  # only the first worker is told, and only it prints
         return 0, 1
     first, last = marks[0], marks[-1]
-    queries, seconds = last["queries"] - first["queries"], last["seconds"] - first["seconds"]
+    queries = last["queries"] - first["queries"]
+    seconds = last["seconds"] - first["seconds"]
     rate = queries / seconds if queries and len(marks) > 2 else last["queries_per_second"]
     return time.perf_counter() - began - last["queries"] / rate, rate

@@ -59,9 +59,11 @@ class Retrainer:
         seed: int = 0,
         **options: Unpack[DeviceOptions],
     ) -> None:
-        self._classifier, self._seed = classifier, whole_number("seed", seed, 0, MAX_SEED)
+        self._classifier = classifier
+        self._seed = whole_number("seed", seed, 0, MAX_SEED)
         shared = with_defaults(options, "retrain", DeviceOptions)
-        self._device, self._progress = resolve_device(shared["device"]), shared["progress"]
+        self._device = resolve_device(shared["device"])
+        self._progress = shared["progress"]
         with self._scope():
             self._head = Head(classifier)
             sources, share = open_natural(classifier, natural, validation)
@@ -92,7 +94,8 @@ class Retrainer:
 
     def fit(self, results: Iterable[Result], held_out: float, epochs: int) -> Classifier:
         fooling, unseen, attacks = self._fooling_features(results, held_out)
-        classifier, classes = self._classifier, len(self._classifier.natural_labels)
+        classifier = self._classifier
+        classes = len(self._classifier.natural_labels)
         with self._scope():
             # The new row starts as the mean of the others, which no image prefers.
             start = Layer(

@@ -83,7 +83,8 @@ class Scorers(NamedTuple):
 
 def rank_of(classes: Tensor, logits: Tensor) -> Tensor:
     """1 for the top class. Ties go to the lower index, as in the prediction."""
-    own, earlier = logits.gather(1, classes[:, None]), torch.arange(logits.shape[1], device=CPU) < classes[:, None]
+    own = logits.gather(1, classes[:, None])
+    earlier = torch.arange(logits.shape[1], device=CPU) < classes[:, None]
     return 1 + ((logits > own) | ((logits == own) & earlier)).sum(1)
 
 

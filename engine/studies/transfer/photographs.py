@@ -135,7 +135,8 @@ class PhotoStudy(Search[Transfer]):
             said[:, news["rows"]] = news["said"].int()
             self._progress(len(news["rows"]))
 
-        rows, size = (~records.judged).nonzero()[:, 0], _JUDGED_AT_ONCE[self._run.device.type]
+        rows = (~records.judged).nonzero()[:, 0]
+        size = _JUDGED_AT_ONCE[self._run.device.type]
         self._status = Status(0, len(rows), unit="photographs")
         while (pending := ~records.judged[rows]).any() and records.kept[: rows[pending][0]].sum() < limit:
             yield from self._rounds.play(rows, pending, size, self._judge_batch, enter)
@@ -164,7 +165,8 @@ class PhotoStudy(Search[Transfer]):
             table = gradient_backends(self._images(kept[:SAMPLE_SIZE]).to(job.device))
             self._scoring = {cell: Scoring(table, job, self._run.options)}
             self._scoring[cell].evaluator()
-            routes, name = self._notes["routes"], f"{method.name} on {self._models.names[source]}"
+            routes = self._notes["routes"]
+            name = f"{method.name} on {self._models.names[source]}"
             earlier = routes[name].split(", ") if name in routes else []  # a resumed study may take another
             routes[name] = ", ".join(dict.fromkeys([*earlier, str(self._scoring[cell].route)]))
         return self._scoring[cell]
@@ -180,7 +182,8 @@ class PhotoStudy(Search[Transfer]):
             yield {}
             transfers.observe(iterate)
         _require_signal(job, descent, transfers.fooled_at == NEVER)
-        found, place = transfers.events, torch.tensor(cell, device="cpu")
+        found = transfers.events
+        place = torch.tensor(cell, device="cpu")
         events = torch.cat([rows[found[:, :1]], place.expand(len(found), 2), found[:, 1:]], 1).int()
         yield {"rows": rows, "cell": place, "fooled_at": transfers.fooled_at, "events": events}
 
@@ -188,7 +191,8 @@ class PhotoStudy(Search[Transfer]):
         return unpack(self._records.read(rows)[0].images)
 
     def _job(self, source: int, rows: int, steps: int) -> Job:
-        classifier, options = self._models.classifiers[source].for_gradients(), self._run.options
+        classifier = self._models.classifiers[source].for_gradients()
+        options = self._run.options
         return Job(
             PlacedModel(classifier, device_for(classifier, options["device"])), rows, steps, options["batch_size"]
         )

@@ -83,7 +83,8 @@ def _methods(attacks: list[str], options: dict[str, Mapping[str, Any] | None], s
     for name, make in _METHODS.items():
         if not isinstance(options[name], Mapping | None):
             raise SpoofError(f"{name} must be a dict of its options, not {options[name]!r:.40}")
-        given, known = dict(options[name] or {}), inspect.signature(make).parameters
+        given = dict(options[name] or {})
+        known = inspect.signature(make).parameters
         if unknown := given.keys() - known.keys():
             raise SpoofError(f"{name} has no option {min(unknown)}: it has {', '.join(known)}")
         if name in attacks:
@@ -113,7 +114,8 @@ def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, options: Run
     result: Result | None = next(results)
     assert result is not None
     model_set = ModelSet(models, tuple(result.images.shape[1:]))
-    pool, parts = Pool(), []
+    pool = Pool()
+    parts = []
     alone = with_defaults({"device": options["device"]}, "transfer")  # one pass is too little to save or share out
     with open_run(model_set.classifiers[0], alone) as run, model_set.scorers(options, len(result)) as scorers:
         while result is not None:  # one at a time: each may take 600 MB
