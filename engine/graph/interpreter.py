@@ -46,7 +46,8 @@ class Interpreter:
             return slots[id(value)]
         if isinstance(value, list | tuple) and not all(isinstance(part, int) for part in value):
             return self._add_step(Node(lambda *parts: list(parts), tuple(value)), slots)
-        self._initial.append(multiplied_out(value))
+        # torch.compile cannot follow a subclass of list.
+        self._initial.append(list(value) if isinstance(value, list) else multiplied_out(value))
         return len(self._initial) - 1
 
 

@@ -118,7 +118,7 @@ class GraphModel(nn.Module):
         for node in graph.nodes:
             if name := _layer_name(node, unshared):
                 layers[name] = _empty_layer(node)
-                node.operation = operator.call
+                node.operation = lambda layer, x: layer(x)  # torch 2.11 cannot compile operator.call
                 node.args = (layers[name], node.args[0])
         for name, role in stored.roles.items():
             *path, leaf = name.split(".")

@@ -85,6 +85,11 @@ def test_a_tail_takes_the_batch_size_from_its_inputs():
     assert tail(values).equal(values.sin().flatten(1))
 
 
+def test_the_compiler_follows_the_interpreter_without_a_break():
+    forward, images = prepared(graph_of(NETWORKS["dense"]()), torch.float32), torch.rand(3, *SHAPE)
+    assert torch.compile(forward, backend="eager", fullgraph=True)(images).equal(forward(images))
+
+
 def test_a_value_is_freed_after_its_last_reader():
     made = []
 
