@@ -30,6 +30,9 @@ def lively(model):
     for part in model.modules():
         if isinstance(part, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(part.weight)
+        if isinstance(part, nn.LayerNorm):
+            nn.init.uniform_(part.weight, -1.5, 1.5)
+            nn.init.uniform_(part.bias, -0.5, 0.5)
         if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
             for tensor, low, high in (
                 (part.running_mean, -0.3, 0.3),
@@ -64,6 +67,17 @@ def squeeze_excite(channels):
     return Apply(lambda x, gate: x * gate(x.mean((2, 3))).view(-1, channels, 1, 1), gate)
 
 
+def channels_last_block(x, norm, widen, narrow):
+    y = narrow(F.gelu(widen(norm(x.permute(0, 2, 3, 1))))) * torch.linspace(0.5, 2, x.shape[1], device=x.device)
+    return y.permute(0, 3, 1, 2)
+
+
+def shuffled_halves(x, convolution):
+    kept, changed = x.chunk(2, 1)
+    y = torch.cat([kept, convolution(changed).relu()], 1)
+    return y.view(y.size(0), 2, -1, *y.shape[2:]).transpose(1, 2).contiguous().view(y.shape)
+
+
 def with_head(shape, *layers):
     body = nn.Sequential(*layers, nn.Flatten()).eval()
     return lively(nn.Sequential(body, nn.Linear(body(torch.zeros(2, *shape)).shape[1], 5)))
@@ -87,6 +101,16 @@ NETWORKS = {
     ),
     "activations": lambda: with_head(
         SHAPE, nn.Conv2d(3, 4, 3, 3), *(residual(activation) for activation in ACTIVATIONS[2:])
+    ),
+    "layouts": lambda: with_head(
+        SHAPE, nn.Conv2d(3, 40, 2),
+        residual(Apply(channels_last_block, nn.LayerNorm(40), nn.Linear(40, 7), nn.Linear(7, 40))),
+        Apply(shuffled_halves, nn.Conv2d(20, 20, 1)), Apply(lambda x: F.pad(x[:, :, ::2, 1::3], (0, 0, 0, 0, 3, 2))),
+        nn.Sigmoid(), Apply(lambda x: x.permute(0, 2, 3, 1)),
+    ),
+    "defended": lambda: with_head(
+        SHAPE, Apply(lambda x: F.pad((8 * x).round().flip(3) / 8, (2, 1, 1, 0), "reflect")),
+        nn.Conv2d(3, 16, 3, 2), nn.ReLU(),
     ),
     "tail": lambda: with_head(
         SHAPE, nn.Conv2d(3, 6, 3, 2), nn.ReLU(), residual(nn.Conv2d(6, 6, 1), nn.GroupNorm(2, 6)), nn.Conv2d(6, 4, 2)

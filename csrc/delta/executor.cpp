@@ -104,24 +104,30 @@ void DeltaExecutor::rebuild(const float* images, int rows) {
     rows_ = rows, slots_ = 0;
     for (int first = 0; first < rows; first += FRESH_ROWS) {
         candidates_.clear();
-        for (int row = first; row < std::min(first + FRESH_ROWS, rows); ++row) candidates_.push_back({row, row, 0, 0, 0, 0});
+        for (int row = first; row < std::min(first + FRESH_ROWS, rows); ++row) candidates_.push_back({row, row, 0, 0, 0, nullptr});
         run(images);
     }
     candidates_.clear();
 }
 
-void DeltaExecutor::propagate(const int64_t* index, const float* change, int depth) {
+void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box, int depth) {
     const Stage& input = stage(0);
-    const int64_t area = int64_t(input.height) * input.width;
+    const int width = int(input.reach[1].size());  // of the canvas
+    const int64_t area = int64_t(input.reach[0].size()) * width, values = int64_t(box.channels) * box.height * box.width;
+    box_ = box;
     slots_ = depth * rows_;
     candidates_.clear();
     // One row's candidates follow each other, since they read the same bases.
     for (int row = 0; row < rows_; ++row)
         for (int slot = row; slot < slots_; slot += rows_) {
             if (index[slot] >= area * input.channels) throw std::out_of_range("an index lies outside the image");
-            if (index[slot] < 0 || change[slot] == 0) continue;
+            const float* own = change + slot * values;
+            if (index[slot] < 0 || std::all_of(own, own + values, [](float x) { return x == 0; })) continue;
             const int place = int(index[slot] % area);
-            candidates_.push_back({slot, row, int(index[slot] / area), place / input.width, place % input.width, change[slot]});
+            const Range down = input.reach[0][place / width], across = input.reach[1][place % width];
+            if (down.high - down.low > box.height || across.high - across.low > box.width)
+                throw std::length_error("a box is smaller than its window");
+            candidates_.push_back({slot, row, int(index[slot] / area), place / width, place % width, own});
         }
     run(nullptr);
 }
@@ -169,7 +175,7 @@ void DeltaExecutor::lay_out(bool fresh) {
 
 void DeltaExecutor::run(const float* images) {
     lay_out(images != nullptr);
-    const Pass pass{candidates_.data(), images};
+    const Pass pass{candidates_.data(), box_, images};
     team_.run(tasks_, [this, &pass](int number, int task, int member) {
         const Stage& stage = stages_[number];
         const int64_t chunk = task / stage.blocks();

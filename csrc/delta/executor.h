@@ -22,7 +22,7 @@ public:
     int rows() const { return rows_; }
 
     void rebuild(const float* images, int rows);
-    void propagate(const int64_t* index, const float* change, int depth);
+    void propagate(const int64_t* index, const float* change, Box box, int depth);
     void commit(const int64_t* depth);
     // N×C×H×W: for each row its base, or with `delta`, for each slot of the last pass its Δ or base + Δ.
     void read(int number, bool base, bool delta, float* out, int64_t count) const;
@@ -41,6 +41,7 @@ private:
     const Kernels& kernels_;
     Team team_;
     int max_rows_, rows_ = 0, slots_ = 0;
+    Box box_{};
     std::deque<Stage> stages_;
     std::vector<Candidate> candidates_;
     std::vector<int> tasks_, kept_;

@@ -31,13 +31,60 @@ inline Vec load_or_zero(const float* values, int channel) { return values ? load
 inline void take_input(const Place& at) {
     const Stage& stage = at.stage;
     const Candidate& candidate = at.pass.candidates[at.spot.candidate];
+    const Window& window = stage.windows[at.spot.candidate];
+    const Box box = at.pass.box;
     for (int own = 0, channel = at.block * BLOCK; own < at.width && channel < stage.channels; ++own, ++channel) {
         const size_t plane = size_t(at.spot.row) * stage.channels + channel;
         if (at.pass.images)
             at.sums[own] = at.pass.images[(plane * stage.height + at.spot.y) * stage.width + at.spot.x];
-        else if (channel == candidate.channel)
-            at.sums[own] = candidate.change;
+        else if (const int layer = channel - candidate.channel; layer >= 0 && layer < box.channels)
+            at.sums[own] = candidate.change[(layer * box.height + at.spot.y - window.top) * box.width + at.spot.x - window.left];
     }
+}
+
+inline void gather(const Place& at) {
+    const Stage& source = *at.stage.sources[0];
+    const int position = source.windows[at.spot.candidate].find(at.spot.y, at.spot.x), first = at.block * BLOCK;
+    for (int own = 0; position >= 0 && own < std::min(BLOCK, at.stage.channels - first); ++own)
+        if (const int channel = at.stage.gathered[first + own]; channel >= 0)
+            at.sums[own] = source.dense[source.offset(channel / BLOCK, position) + channel % BLOCK];
+}
+
+inline float total(Vec x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
+    return sum;
+}
+
+// With r for 1 / std, the change is Δ·r′ + base·(r′ − r), and the last factor comes from the variance's own change.
+inline void normalise(const Place& at) {
+    const Stage& source = *at.stage.sources[0];
+    const int position = source.windows[at.spot.candidate].find(at.spot.y, at.spot.x);
+    if (position < 0) return;
+    const auto for_vectors = [&](auto visit) {
+        for (int block = 0; block < source.blocks(); ++block) {
+            const float* base = source.base(at.spot.row, block, at.spot.y, at.spot.x);
+            const float* delta = source.dense + source.offset(block, position);
+            for (int c = 0; c < source.width_of(block); c += LANES) visit(load(base + c), load(delta + c), block * BLOCK + c);
+        }
+    };
+    Vec bases{}, deltas{}, squares{}, growths{}, lanes;
+    for (int lane = 0; lane < LANES; ++lane) lanes[lane] = float(lane);
+    for_vectors([&](Vec base, Vec delta, int) { bases += base, deltas += delta; });
+    const float count = float(source.channels), mean = total(bases) / count, mean_delta = total(deltas) / count;
+    for_vectors([&](Vec base, Vec delta, int first) {
+        const auto real = lanes < count - first;
+        base = real ? base - mean : Vec{}, delta = real ? delta - mean_delta : Vec{};
+        squares += base * base, growths += delta * (2 * base + delta);
+    });
+    const float variance = total(squares) / count, growth = total(growths) / count;
+    const float before = std::sqrt(variance + at.stage.epsilon);
+    const float after = std::sqrt(std::max(variance + growth, 0.0f) + at.stage.epsilon);
+    const float by_base = at.pass.images ? 1 / before : -growth / (before * (before + after) * after);
+    const float by_delta = at.pass.images ? 0 : 1 / after;
+    const float *base = source.base(at.spot.row, at.block, at.spot.y, at.spot.x), *delta = at.delta(source, at.spot.y, at.spot.x);
+    for (int c = 0; c < at.width; c += LANES)
+        store(at.sums + c, (load(base + c) - mean) * by_base + (load(delta + c) - mean_delta) * by_delta);
 }
 
 inline void depthwise(const Place& at) {
@@ -141,5 +188,7 @@ void operate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) 
         if (stage.kind == Kind::average) average(at);
         if (stage.kind == Kind::maximum) maximum(at);
         if (stage.kind == Kind::product) product(at);
+        if (stage.kind == Kind::norm) normalise(at);
+        if (stage.kind == Kind::gather) gather(at);
     }
 }

@@ -19,7 +19,7 @@ constexpr int MAX_TASK_POSITIONS = 512;  // their sums, 256 KB, stay in L2
 constexpr int AHEAD = 8;  // positions between asking memory for a base and using it
 constexpr int PANEL_VECTORS = 8;  // sums held in registers
 
-enum class Kind { input, copy, convolution, depthwise, average, maximum, product };
+enum class Kind { input, copy, convolution, depthwise, average, maximum, product, norm, gather };
 
 enum class Activation {
     none, relu, clamp, leaky_relu, elu, sigmoid, tanh, hardsigmoid, hardswish, silu, mish, gelu, gelu_tanh
@@ -68,6 +68,8 @@ struct Stage {
     std::vector<Panel> panels;
     std::vector<Range> averaged[2];
     std::vector<float> shares[2];
+    std::vector<int> gathered;  // for each channel, the source's, or -1 for zeros
+    float epsilon;
 
     // Set for each pass.
     std::vector<Window> windows;
@@ -92,11 +94,16 @@ struct Stage {
 
 struct Candidate {
     int slot, row, channel, y, x;
-    float change;
+    const float* change;  // a box, from that channel and the corner of the first stage's window
+};
+
+struct Box {
+    int channels, height, width;
 };
 
 struct Pass {
     const Candidate* candidates;
+    Box box;
     const float* images;  // set for a fresh pass, which carries whole values and writes the bases
 };
 

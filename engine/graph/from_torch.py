@@ -54,7 +54,8 @@ def _read(program: ExportedProgram) -> tuple[Graph, dict[str, Tensor]]:
             known[node] = operator.attrgetter(node.target)(program.graph_module)
         elif not _is_assertion(node):
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = Node(None if node.op == "placeholder" else node.target, args, dict(kwargs), *_type_of(node))
+            operation = None if node.op == "placeholder" else node.target
+            known[node] = Node(operation, args, dict(kwargs), *_type_of(node), _origin_of(node))
     images, *nodes = (node for node in known.values() if isinstance(node, Node))
     return Graph(images, nodes, known[last.args[0][-1]], program.example_inputs[0][0].device), tensors
 
@@ -65,6 +66,12 @@ def _type_of(node: fx.Node) -> tuple[tuple[int, ...], torch.dtype | None]:
     if not isinstance(value, Tensor):
         return (), None
     return tuple(size if isinstance(size, int) else VARIES for size in value.shape), value.dtype
+
+
+def _origin_of(node: fx.Node) -> str:
+    """The path of the innermost module that called it, without that of the wrapper that was exported."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1]).partition(".")[2] if paths else ""
 
 
 def _is_assertion(node: fx.Node) -> bool:

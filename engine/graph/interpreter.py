@@ -59,7 +59,7 @@ class Tail:
         self._sizes = [node for node in graph.nodes if node.name == "sym_size" and node.args[0] in head]
         needed = graph.ancestors(graph.output, known={*head, *self._sizes})
         self.inputs = [node for node in needed if node in head]
-        self.start = next((node.name for node in needed if node not in head and node.name != "sym_size"), "the output")
+        self.start = next((node for node in needed if node not in head and node.dtype), graph.output)
         self._run = Interpreter(needed, [*self.inputs, *self._sizes], graph.output)
 
     def __call__(self, *values: Tensor) -> Tensor:

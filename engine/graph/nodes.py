@@ -37,11 +37,17 @@ class Node:
     kwargs: dict[str, Argument] = dataclasses.field(default_factory=dict)
     shape: tuple[int, ...] = ()  # of the tensor that it gives, or of the first of several
     dtype: torch.dtype | None = None
+    origin: str = ""
 
     @property
     def name(self) -> str:
         """The operation's, the same for its overloads and its in-place form."""
         return str(getattr(self.operation, "__name__", "input")).split(".")[0].removesuffix("_")
+
+    @property
+    def title(self) -> str:
+        """With the user's own name for its layer, if that is known."""
+        return f"{self.origin} ({self.name})" if self.origin else self.name
 
     @property
     def schema(self) -> torch.FunctionSchema | None:
@@ -87,6 +93,14 @@ class Graph:
             if node in needed and node not in known:
                 needed.update(node.sources)
         return [node for node in (self.input, *self.nodes) if node in needed]
+
+    def gives_several(self, node: Node) -> bool:
+        return any(reader.name == "getitem" for reader in self.readers[node])
+
+    def passes_through(self, node: Node) -> bool:
+        """Whether the output depends on the input's values by no other way."""
+        sizes = [other for other in self.nodes if other.name == "sym_size" and other.args[0] is self.input]
+        return self.input not in self.ancestors(self.output, known={node, *sizes})
 
     def rewritten(self, change: Callable[[Node, Node], Argument]) -> "Graph":
         """`change(node, copy)` gives what stands for the node: its copy, which it may edit, a source, or a constant."""

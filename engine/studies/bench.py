@@ -103,7 +103,7 @@ def format_report(report: dict[str, Any]) -> str:
     speeds = [text for phase in phases for text in (titles[phase], "vs bare")]
     body = tabulate(table, ["", "path", *speeds, "warm-up s", "peak GB"], disable_numparse=True)
     notes = [f"{row['row']}: {row.get('skipped') or row['reason']}" for row in report["rows"]
-             if "skipped" in row or row["row"] == "auto"]  # fmt: skip
+             if "skipped" in row or row["row"] in ("auto", "delta")]  # fmt: skip
     machine = f"{report['hardware']}, {report['threads']} threads, {report['targets']:,} targets"
     return "\n".join([summarise_model(report["model"]), machine, "", body, *notes])
 

@@ -1,4 +1,4 @@
-"""The delta stages that treat each channel alone: input, copy, depthwise, pooling and products."""
+"""The delta stages that multiply no matrices: input, copy, gather, depthwise, pooling, products and norms."""
 
 from __future__ import annotations
 
@@ -30,11 +30,25 @@ class Taps(NamedTuple):
     dilation_x: int
 
 
+class Proposals(NamedTuple):
+    indices: Tensor  # into the canvas. The channel of each is that at which its box begins
+    boxes: Tensor  # (slots, channels, height, width), each from the corner of its window
+    area: int  # of the canvas
+    channels: int
+    height: int
+    width: int
+
+
+class Norm(NamedTuple):
+    channels: int  # without the padding
+    epsilon: float
+
+
 class Operation(NamedTuple):
-    kind: str  # input, copy, sum, maximum or product
+    kind: str  # input, copy, gather, sum, maximum, product or norm
     scale: Tensor
     source: Buffers | None = None
-    second: Buffers | Taps | tuple[Tensor, Tensor] | None = None  # a gate, taps, or the proposals' index and change
+    second: Buffers | Taps | Proposals | Norm | Tensor | None = None  # Buffers are a gate, and a tensor has channels
     offset: int = 0  # a copy writes this source's `count` channels from here on
     count_: int = 0
 
@@ -73,6 +87,40 @@ def _base_at(source: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, chan
     return tl.load(source.base + base_offsets(source, row, y, x, channel), inside[:, None], other=float("-inf"))
 
 
+@jit()
+def _base_and_change(
+    source: tl.tensor, norm: tl.tensor, box: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor,
+    mean: tl.tensor, mean_change: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Each less its mean, and zero in the padding."""
+    real = (channel < norm.channels)[None, :]
+    base = tl.load(source.base + base_offsets(source, row, y, x, channel), real, other=0.0) - mean[:, None]
+    change = load_delta(source, box, y, x, channel, real) - mean_change[:, None]
+    return tl.where(real, base, 0.0), tl.where(real, change, 0.0)
+
+
+@jit()
+def _norm_change(
+    source: tl.tensor, norm: tl.tensor, box: tl.tensor, row: tl.tensor, y: tl.tensor, x: tl.tensor, channel: tl.tensor
+) -> tl.tensor:
+    """With r for 1 / std, it is Δ·r' + base·(r' − r), and the last factor comes from the variance's own change."""
+    BLOCK: tl.constexpr = channel.shape[0]
+    zero = tl.zeros(y.shape, tl.float32)
+    mean, mean_change, variance, growth = zero, zero, zero, zero
+    for first in range(0, norm.channels, BLOCK):
+        base, change = _base_and_change(source, norm, box, row, y, x, first + tl.arange(0, BLOCK), zero, zero)
+        mean += tl.sum(base, 1) / norm.channels
+        mean_change += tl.sum(change, 1) / norm.channels
+    for first in range(0, norm.channels, BLOCK):
+        base, change = _base_and_change(source, norm, box, row, y, x, first + tl.arange(0, BLOCK), mean, mean_change)
+        variance += tl.sum(base * base, 1) / norm.channels
+        growth += tl.sum(change * (2 * base + change), 1) / norm.channels
+    before = tl.sqrt(variance + norm.epsilon)
+    after = tl.sqrt(tl.maximum(variance + growth, 0.0) + norm.epsilon)
+    base, change = _base_and_change(source, norm, box, row, y, x, channel, mean, mean_change)
+    return (change - base * (growth / (before * (before + after)))[:, None]) / after[:, None]
+
+
 @jit("rows")
 def _channelwise(
     total: tl.tensor, out: tl.tensor, addend: tl.tensor, scale: tl.tensor, source: tl.tensor, second: tl.tensor,
@@ -86,12 +134,20 @@ def _channelwise(
     channel = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     wanted, row = (channel < count)[None, :], slot % rows
     if KIND == "input":
-        changed = tl.load(second[0] + slot) // (out.height * out.width)
-        change = tl.where(changed[:, None] == channel[None, :], tl.load(second[1] + slot)[:, None], 0.0)
+        top, left, _, _, _ = read_box(out.boxes, slot)
+        plane = channel[None, :] - (tl.load(second.indices + slot) // second.area)[:, None]
+        line = (slot[:, None] * second.channels + plane) * second.height + (y - top)[:, None]
+        place = line * second.width + (x - left)[:, None]
+        change = tl.load(second.boxes + place, (plane >= 0) & (plane < second.channels), other=0.0)
     else:
         box = read_box(source.boxes, slot)
     if KIND == "copy":
         change = load_delta(source, box, y, x, channel, wanted & (channel < source.channels)[None, :])
+    if KIND == "gather":
+        taken = tl.load(second + channel, channel < count, other=-1)
+        change = load_delta(source, box, y, x, tl.maximum(taken, 0), (taken >= 0)[None, :])
+    if KIND == "norm":
+        change = _norm_change(source, second, box, row, y, x, channel)
     if KIND == "sum":
         change = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for tap in range(second.down * second.across):

@@ -82,7 +82,7 @@ def test_the_reference_executor_follows_the_model_and_stays_in_the_windows(name)
     evaluator.executor = reference = ReferenceExecutor(plan)
     assert_follows_the_model(job, evaluator)
     for y, x in ((0, 0), (4, 7), (5, 3)):
-        reference.propagate(torch.full((1, ROWS), y * SHAPE[2] + x), torch.ones(1, ROWS))
+        reference.propagate(torch.full((1, ROWS), y * SHAPE[2] + x), torch.ones(1, ROWS, *plan.box))
         for (down, across), delta in zip(plan.windows, reference.deltas.values(), strict=True):
             outside = delta.clone()
             outside[..., slice(*down[y]), slice(*across[x])] = 0

@@ -89,7 +89,8 @@ def test_changes_too_small_for_an_fp16_base_still_add_up(gpu):
     (stage,) = (stage for stage in executor.buffers if stage.gate is not None)
     executor.rebuild(job.model.blank(1) + 0.9)
     for _ in range(20):
-        executor.propagate(torch.zeros(1, 1, dtype=torch.int64, device=gpu), torch.full((1, 1), 1e-4, device=gpu))
+        change = torch.full((1, 1, *plan.box), 1e-4, device=gpu)
+        executor.propagate(torch.zeros(1, 1, dtype=torch.int64, device=gpu), change)
         executor.commit(torch.zeros(1, dtype=torch.int64, device=gpu))
     added_up = stage.gate[0].float() + stage.remainder[0]
     executor.rebuild(job.model.blank(1) + 0.902)

@@ -43,7 +43,7 @@ def test_a_commit_reads_a_journal_or_multiplies_again(journals, bottleneck):
 def test_every_tiling_gives_the_same_differences(bottleneck, gpu):
     executor = DeltaEvaluator(*bottleneck, "fp16").executor
     executor.rebuild(torch.rand(3, *SHAPE).to(gpu))
-    proposals = torch.tensor([[18, 100, 190]], device=gpu), torch.ones(1, 3, device=gpu)
+    proposals = torch.tensor([[18, 100, 190]], device=gpu), torch.ones(1, 3, 1, 1, 1, device=gpu)
     outputs = []
     for tiling in tilings_on(gpu):
         executor.tilings = dict.fromkeys(executor.tilings, tiling)

@@ -81,7 +81,7 @@ def test_a_tail_takes_the_batch_size_from_its_inputs():
     graph = graph_of(Apply(lambda x: x.relu().sin().view(x.shape[0], -1)))
     relu = graph.nodes[names(graph).index("relu")]
     tail, values = Tail(graph, {graph.input, relu}), torch.rand(3, *SHAPE)
-    assert (tail.inputs, tail.start) == ([relu], "sin")
+    assert (tail.inputs, tail.start.name) == ([relu], "sin")
     assert tail(values).equal(values.sin().flatten(1))
 
 

@@ -11,8 +11,9 @@ from ..vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
 from ..vit.gpu import HalfTokenEvaluator, fits_half_kernels
 from ..vit.plan import make_token_plan
 from ..vit.products import has_fast_bf16
-from .evaluator import DeltaEvaluator, likely_speedup
+from .evaluator import DeltaEvaluator
 from .gpu_memory import STORAGE
+from .outlook import likely_speedup, limit_of
 from .planner import make_plan
 
 _PROMISING = 1.3  # the likely speed-up at which a plan is worth building and timing
@@ -54,7 +55,7 @@ def _objection(job: Job, rates: Rates) -> str | None:
         return objection
     plan = job.model.plan(make_plan)
     if likely_speedup(plan, skips_zeros=not on_gpu) < _PROMISING:
-        return f"would save too little work ({plan.tail_reason or 'changes spread fast'})"
+        return f"would save too little work ({limit_of(plan) or 'its maps are small'})"
     return None
 
 

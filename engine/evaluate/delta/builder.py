@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...graph.nodes import Node
 from ...kernels.delta.activation import Activation
-from .plan import Kind, Stage
+from .no_rule import NoRule
+from .plan import Kind, Pair, Stage
 
-
-class NoRule(Exception):
-    """This use of the operation has no delta rule. Raised before any stage is changed."""
+# For each element of one image's value, its place in the stage's C·H·W. A split has several, and a plain map none.
+View = Tensor | list[Tensor] | None
 
 
 class Map(NamedTuple):
@@ -19,11 +20,13 @@ class Map(NamedTuple):
     stage: int
     exclusive: bool  # one operation reads it, and so may change the stage
     flat: bool = False  # seen as N×(C·H·W)
+    view: View = None
 
 
 class Builder:
     def __init__(self, shape: tuple[int, ...], mean: tuple[float, ...] | None, std: tuple[float, ...] | None) -> None:
         self.stages = [Stage(Kind.INPUT, shape)]
+        self.origin: Node | None = None  # of the stages that are added next
         if mean and std:
             means, stds = (torch.tensor(values, dtype=torch.float64, device="cpu") for values in (mean, std))
             self.affine(Map(0, exclusive=True), 1 / stds, -means / stds)
@@ -34,6 +37,7 @@ class Builder:
         return self.stages[value.stage].shape
 
     def add_stage(self, stage: Stage) -> int:
+        stage.origin = self.origin
         self.stages.append(stage)
         return len(self.stages) - 1
 
@@ -49,7 +53,7 @@ class Builder:
         return number
 
     def add(self, first: Map, second: Map) -> int:
-        earlier, later = sorted((first, second))
+        earlier, later = sorted((first, second), key=lambda value: value.stage)
         number = self._extend(later, self.stages[later.stage].addend is None and earlier.stage != later.stage)
         self.stages[number].addend = earlier.stage
         return number
@@ -58,6 +62,22 @@ class Builder:
         number = self._extend(value)
         self.stages[number].activation = activation
         return number
+
+    def resample(self, value: Map, size: tuple[int, ...], stride: Pair, padding: Pair) -> int:
+        """Every `stride`th position, after that many zeros. Negative padding crops."""
+        channels = self.shape(value)[0]
+        ones = torch.ones(channels, 1, 1, 1, device="cpu")
+        return self.add_stage(
+            Stage(Kind.DEPTHWISE, (channels, *size), (value.stage,), ones, channels, (1, 1), stride, padding)
+        )
+
+    def gather(self, value: Map, channels: Tensor) -> Map:
+        """These channels of the value's stage, in this order. −1 gives zeros."""
+        count, *size = self.shape(value)
+        if channels.equal(torch.arange(count, device="cpu")):
+            return Map(value.stage, value.exclusive)
+        stage = Stage(Kind.GATHER, (len(channels), *size), (value.stage,), channels=channels)
+        return Map(self.add_stage(stage), exclusive=True)
 
     def expose(self, value: Map) -> int:
         """A stage whose base is this value, for others to read."""

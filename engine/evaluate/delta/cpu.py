@@ -49,6 +49,8 @@ class CpuExecutor:
                 scale=channel_vector(stage.scale, 1.0, stage, CPU).numpy(),
                 bias=channel_vector(stage.bias, 0.0, stage, CPU).numpy(),
                 windows=plan.windows[number],
+                gathered=[] if stage.channels is None else stage.channels.tolist(),
+                epsilon=stage.epsilon,
             )
 
     def rebuild(self, images: Tensor) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Score a proposal by carrying only its difference from the current image through the network."""
 
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -18,10 +17,10 @@ from .cpu import CpuExecutor, borrow_bases
 from .gpu import GpuExecutor
 from .gpu_memory import bytes_needed
 from .gpu_tuning import seconds_to_spend, tune
+from .outlook import NON_ZERO, limit_of, values_in_flight
 from .plan import Plan
 
 _CPU_BUDGET = 1.5e9  # bytes of bases and of differences in flight
-_NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
 
 
 class Executor(Protocol):
@@ -29,7 +28,7 @@ class Executor(Protocol):
         """Compute the bases of these images afresh, and return the plan's outputs."""
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
-        """The outputs for changes shaped (depth, rows): Δ, or base + Δ if the plan has a tail."""
+        """The outputs for changes shaped (depth, rows, *plan.box): Δ, or base + Δ if the plan has a tail."""
 
     def commit(self, depth: Tensor) -> None:
         """Add the Δ of each row's proposal at this depth (−1: none) to its bases."""
@@ -42,16 +41,16 @@ class DeltaEvaluator(EditEvaluator):
         self.capturable = job.device.type == "cuda"
         self.executor = self._on_gpu(job, precision) if uses_triton(job.device) else self._on_cpu(job)
         kernels = "Triton" if uses_triton(job.device) else instruction_set()
-        self.note = ", ".join(filter(None, [f"{kernels} kernels", plan.tail_reason]))
+        self.note = ", ".join(filter(None, [f"{kernels} kernels", limit_of(plan)]))
 
     def _on_cpu(self, job: Job) -> Executor:
         plan = self.plan
         borrow_bases(plan)
-        work = plan.multiply_adds(windowed=True) * _NON_ZERO + 40 * _values_in_flight(plan)
+        work = plan.multiply_adds(windowed=True) * NON_ZERO + 40 * values_in_flight(plan)
         # A pass reads the weights from memory once, however many proposals share it.
         self._overhead = (6 * plan.weight_values() + 1e7) / work
         wanted = max(8 * torch.get_num_threads(), min(24 * self._overhead, 256))
-        room = _CPU_BUDGET / 4 / (plan.base_values() + _values_in_flight(plan))
+        room = _CPU_BUDGET / 4 / (plan.base_values() + values_in_flight(plan))
         self.batch_size = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
         self.wave_size = even_wave_size(job.rows, min(self.batch_size // (job.speculation or 1), int(room)))
         self.burst = max(1, min(int(3e9 / (work * self.batch_size)), 32))
@@ -61,13 +60,15 @@ class DeltaEvaluator(EditEvaluator):
         sizes = (*bytes_needed(self.plan, precision), self.plan.multiply_adds(windowed=True))
         self.wave_size, self._fixed_depth, self.burst = fit_gpu_wave(job, *sizes)
         self.batch_size = self.wave_size * self._fixed_depth
-        executor = GpuExecutor(self.plan, precision, self.wave_size, self.batch_size, extreme_images(job))
+        executor = GpuExecutor(
+            self.plan, precision, self.wave_size, self.batch_size, self._network_inputs(extreme_images(job))
+        )
         tune(executor, seconds_to_spend(executor, job.queries))
         return executor
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
-        self._canvas = images.flatten(1).T
-        outputs = self.executor.rebuild(images)
+        self._images, self._canvas = images, images.flatten(1).T
+        outputs = self.executor.rebuild(self._network_inputs(images))
         self._logits = self._finish(outputs) if self.plan.tail else outputs[0].flatten(1).double()
         return self._logits
 
@@ -76,7 +77,12 @@ class DeltaEvaluator(EditEvaluator):
         return self._fixed_depth or best_depth(rows, acceptance, self._overhead, self.batch_size // rows)
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
-        outputs = self.executor.propagate(index, value - self._canvas.gather(0, index.clamp(min=0)))
+        if self.plan.preprocessing:
+            change = self.plan.preprocessing.changes(self._images, index, value)
+            index = index.where(index < 0, index % self.plan.canvas_values)
+        else:
+            change = (value - self._canvas.gather(0, index.clamp(min=0)))[..., None, None, None]
+        outputs = self.executor.propagate(index, change)
         if self.plan.tail:
             return self._finish(outputs)
         # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
@@ -88,26 +94,12 @@ class DeltaEvaluator(EditEvaluator):
         if not self.plan.tail:
             self._logits.copy_(kept.chosen(self._candidates, self._logits))
 
+    def _network_inputs(self, images: Tensor) -> Tensor:
+        if not self.plan.preprocessing:
+            return images
+        return torch.cat([self.plan.preprocessing.whole(part) for part in images.split(self._tail_batch)]).contiguous()
+
     def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
         assert self.plan.tail
         parts = zip(*(output.split(self._tail_batch) for output in outputs), strict=True)
         return torch.cat([self.plan.tail(*part) for part in parts])
-
-
-def _values_in_flight(plan: Plan) -> float:
-    return sum(plan.mean_positions(number) * stage.shape[0] for number, stage in enumerate(plan.stages))
-
-
-def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
-    """Over a tuned dense runtime, from counts alone: enough to leave hopeless plans unbuilt."""
-    stages = plan.stages
-    sparse = sum(
-        plan.stage_multiply_adds(number, windowed=True)
-        for number, stage in enumerate(stages)
-        if stage.weight is not None
-        and (before := stages[stage.sources[0]].activation)
-        and before.name in ("relu", "clamp")
-    )
-    skipped = (1 - _NON_ZERO) * sparse if skips_zeros else 0
-    ours = 1.4 * (plan.multiply_adds(windowed=True) - skipped) + 40 * _values_in_flight(plan)
-    return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours

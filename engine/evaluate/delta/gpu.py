@@ -1,12 +1,13 @@
 """Runs a plan with the Triton kernels. A pass reads nothing back, so it can be replayed as a CUDA graph."""
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.delta.channelwise import Operation, Taps, channelwise_
+from ...kernels.delta.channelwise import Norm, Operation, Proposals, Taps, channelwise_
 from ...kernels.delta.commit import Commit, commit_, list_commits
 from ...kernels.delta.convolve import Filter, Tiling, convolve_, pack_filter, tilings_on
 from ...kernels.delta.stage import write_base_
@@ -57,8 +58,8 @@ class GpuExecutor:
         return [self._base(number).clone() for number in self.plan.outputs]
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
-        self._proposals = (index, change.contiguous())
-        lay_out_(self._layout, index, *self.plan.stages[0].shape[1:])
+        self._proposals = Proposals(index, change.contiguous(), math.prod(self.plan.canvas_size), *self.plan.box)
+        lay_out_(self._layout, index, *self.plan.canvas_size)
         for number in range(len(self._work)):
             self.run_stage(number)
         return [self._output(number, *index.shape) for number in self.plan.outputs]
@@ -112,8 +113,15 @@ class GpuExecutor:
             counts = [end - start for start, end in itertools.pairwise([*starts, out.channels])]
             pieces = zip(sources, starts, counts, strict=True)
             return [Operation("copy", scale, source, None, start, count) for source, start, count in pieces]
-        if stage.kind in (Kind.INPUT, Kind.PRODUCT):
-            return [Operation(stage.kind.name.lower(), scale, *sources)]  # type: ignore[arg-type]
+        if stage.kind is Kind.INPUT:
+            return [Operation("input", scale)]
+        if stage.kind is Kind.PRODUCT:
+            return [Operation("product", scale, sources[0], sources[1])]
+        if stage.kind is Kind.NORM:
+            return [Operation("norm", scale, sources[0], Norm(stage.shape[0], stage.epsilon))]
+        if stage.channels is not None:
+            channels = F.pad(stage.channels, (0, out.channels - stage.shape[0]), value=-1)
+            return [Operation("gather", scale, sources[0], channels.to(self.device, torch.int32))]
         kind = "maximum" if stage.kind is Kind.MAXIMUM else "sum"
         return [Operation(kind, scale, sources[0], self._taps(stage, out.channels))]
 

@@ -70,8 +70,8 @@ def measure_units(plan: Plan, images: Tensor) -> list[float]:
     reference.rebuild(images)
     peaks = torch.zeros(len(plan.stages), device=images.device)
     for _ in range(8):
-        index = torch.randint(images[0].numel(), (1, len(images)), generator=generator, device="cpu").to(images.device)
-        reference.propagate(index, torch.ones(index.shape, device=images.device))
+        index = torch.randint(plan.canvas_values, (1, len(images)), generator=generator, device="cpu").to(images.device)
+        reference.propagate(index, images.new_ones(*index.shape, *plan.box))
         peaks = peaks.maximum(torch.stack([delta.abs().max() for delta in reference.journal.values()]))
     units: list[float] = []
     for stage, peak in zip(plan.stages, peaks.tolist(), strict=True):
@@ -129,7 +129,7 @@ def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:
 
 
 def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
-    side = max(plan.stages[0].shape[1:])
+    side = max(plan.canvas_size)
     tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
     reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
     slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all

@@ -111,9 +111,8 @@ def _stepper(executor: GpuExecutor) -> Callable[[], None]:
     """A pass over random proposals, of which the usual share is accepted."""
     shape = (executor.slots // executor.rows, executor.rows)
     generator = torch.Generator().manual_seed(0)
-    values = math.prod(executor.plan.stages[0].shape)
-    index = torch.randint(values, shape, generator=generator, device="cpu").to(executor.device)
-    change = torch.full(shape, 0.01, dtype=torch.float32, device=executor.device)
+    index = torch.randint(executor.plan.canvas_values, shape, generator=generator, device="cpu").to(executor.device)
+    change = torch.full((*shape, *executor.plan.box), 0.01, dtype=torch.float32, device=executor.device)
     accepts = torch.rand(executor.rows, generator=generator, device="cpu") < 1 - (1 - USUAL_ACCEPTANCE) ** shape[0]
     depth = accepts.long().sub(1).to(executor.device)
 

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...graph.nodes import Node
 from ...kernels.delta.activation import Activation
+from .preprocessing import Preprocessing, ranges_of
 
 Pair = tuple[int, int]
 
@@ -25,6 +27,8 @@ class Kind(enum.IntEnum):
     AVERAGE = 4
     MAXIMUM = 5
     PRODUCT = 6  # of two maps, the second of which may be 1×1
+    NORM = 7  # of each position's channels, to mean 0 and variance 1
+    GATHER = 8  # some channels, in any order
 
 
 @dataclass
@@ -41,12 +45,15 @@ class Stage:
     padding: Pair = (0, 0)  # before the map; what follows it is implied by the shape
     dilation: Pair = (1, 1)
     averaging: tuple[Tensor, Tensor] | None = None  # for each axis, the weight of input i in output o, at [o, i]
+    channels: Tensor | None = None  # for each output of a gather, its source's channel, or −1 for zeros
+    epsilon: float = 0  # added to a norm's variance
     scale: Tensor | None = None
     bias: Tensor | None = None
     addend: int | None = None
     activation: Activation | None = None
     exposed: bool = False  # others read its base as its value, so it has no activation
     borrows_base: bool = False  # a copy whose base follows from its exposed sources'
+    origin: Node | None = None
 
     @property
     def keeps_base(self) -> bool:
@@ -74,8 +81,9 @@ class Stage:
 class Plan:
     stages: list[Stage]
     outputs: list[int]  # the logits' stage, or those that the tail reads
+    preprocessing: Preprocessing | None = None  # between the canvas and the first stage
     tail: Callable[..., Tensor] | None = None  # the rest of the network, run densely on N×C×H×W values
-    tail_reason: str = ""
+    tail_start: Node | None = None
     tail_multiply_adds: int = 0
 
     @functools.cached_property
@@ -85,6 +93,21 @@ class Plan:
         for stage in self.stages:
             windows.append([self._window(stage, axis, windows) for axis in (0, 1)])
         return windows
+
+    @property
+    def canvas_size(self) -> tuple[int, int]:
+        down, across = self.windows[0]
+        return len(down), len(across)
+
+    @property
+    def canvas_values(self) -> int:
+        """How many indices a proposal can have. Behind preprocessing, it names only a position."""
+        return math.prod(self.canvas_size) * (self.stages[0].shape[0] - self.box[0] + 1)
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        """The shape of a proposal's change to the first stage."""
+        return self.preprocessing.box if self.preprocessing else (1, 1, 1)
 
     def mean_positions(self, stage: int) -> float:
         return math.prod(float(np.diff(window).mean()) for window in self.windows[stage])
@@ -121,6 +144,8 @@ class Plan:
 
     def _window(self, stage: Stage, axis: int, known: list[list[np.ndarray]]) -> np.ndarray:
         size = stage.shape[1 + axis]
+        if stage.kind is Kind.INPUT and self.preprocessing:
+            return self.preprocessing.windows[axis]
         if stage.kind is Kind.INPUT:
             return np.arange(size, dtype=np.int32)[:, None] + np.array([0, 1], np.int32)
         first, last = stage.reach(axis)
@@ -133,8 +158,7 @@ class Plan:
         if stage.addend is not None:
             low, high = known[stage.addend][axis].T[:, :, None]
             touched |= (low <= outputs) & (outputs < high)
-        bounds = np.stack([touched.argmax(1), size - touched[:, ::-1].argmax(1)], 1)
-        return np.asarray(bounds * touched.any(1, keepdims=True), np.int32)
+        return ranges_of(touched)
 
 
 def channel_vector(values: Tensor | None, default: float, stage: Stage, device: torch.device) -> Tensor:

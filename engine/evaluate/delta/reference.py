@@ -7,12 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .plan import Kind, Plan, Stage
+from .preprocessing import paste
 
 
 def operate(stage: Stage, inputs: Sequence[Tensor]) -> Tensor:
     x = inputs[0]
     if stage.kind is Kind.PRODUCT:
         return x * inputs[1]
+    if stage.kind is Kind.NORM:
+        return F.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=stage.epsilon).movedim(-1, 1)
+    if stage.channels is not None:
+        return F.pad(x, (0, 0, 0, 0, 0, 1))[:, stage.channels.to(x.device)]
     if stage.averaging:
         rows, columns = (matrix.to(x) for matrix in stage.averaging)
         return rows @ x @ columns.T
@@ -50,20 +55,18 @@ class ReferenceExecutor:
         self._plan = plan
 
     def rebuild(self, images: Tensor) -> list[Tensor]:
-        self._blank = torch.zeros_like(images[0])
         self.bases = {number: base.clone() for number, base in bases_of(self._plan, images)}
         return [self.bases[number].clone() for number in self._plan.outputs]
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
         depth, rows = index.shape
         row = torch.arange(rows, device=index.device).repeat(depth)
-        canvas = self._blank.flatten().repeat(depth * rows, 1)
-        canvas.scatter_(1, index.view(-1, 1).clamp(min=0), (change * (index >= 0)).view(-1, 1).to(canvas))
+        first = paste(change.flatten(0, 1), index.flatten(), self._plan.windows[0], self._plan.stages[0].shape)
         self.deltas: dict[int, Tensor] = {}
         self.journal: dict[int, Tensor] = {}
         for number, stage in enumerate(self._plan.stages):
-            deltas = [self.deltas[s] for s in stage.sources] or [canvas.view(-1, *self._blank.shape)]
-            if stage.kind in (Kind.MAXIMUM, Kind.PRODUCT):
+            deltas = [self.deltas[s] for s in stage.sources] or [first]
+            if stage.kind in (Kind.MAXIMUM, Kind.PRODUCT, Kind.NORM):
                 bases = [self.bases[source][row] for source in stage.sources]
                 x = operate(stage, [b + d for b, d in zip(bases, deltas, strict=True)]) - operate(stage, bases)
             else:

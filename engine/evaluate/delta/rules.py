@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...graph.nodes import ScaledWeight
 from ...kernels.delta.activation import Activation
-from .builder import Builder, Map, NoRule
+from .builder import Builder, Map
+from .no_rule import NoRule
 from .plan import Kind, Pair, Stage
 
 Shape = tuple[int, ...]  # of the operation's output, without the batch
@@ -41,8 +42,7 @@ def _fixed(*values: object) -> None:
     _need(all(value is None or isinstance(value, Tensor | int | float) for value in values))
 
 
-@rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-@rule("contiguous", "alias", "detach", "clone", "to", "_to_copy", "type_as")
+@rule("to", "_to_copy", "type_as")
 def _same_values(builder: Builder, shape: Shape, x: Map, *_: object) -> int:
     own = builder.shape(x)
     _need(shape in (own, (math.prod(own),)))
@@ -77,16 +77,23 @@ def _convolution(
 @rule("linear")
 def _linear(builder: Builder, shape: Shape, x: Map, weight: Tensor, bias: Tensor | None) -> int:
     _fixed(weight, bias)
+    if isinstance(x.view, Tensor) and x.view.ndim == 1:  # flattened in another order
+        unordered = weight.new_zeros(len(weight), math.prod(builder.shape(x)))
+        weight = unordered.index_add_(1, x.view.to(weight.device), weight)
+        x = x._replace(flat=True)
     kernel = weight.reshape(-1, *builder.shape(x, flat=True))
     return _convolution(builder, (*shape, 1, 1), x, kernel, bias, (1, 1), (0, 0), (1, 1), 1)
 
 
 @rule("pad", "constant_pad_nd")
 def _zero_padding(builder: Builder, shape: Shape, x: Map, amounts: list[int], *options: object) -> int:
-    _need(len(amounts) == 4 and all(option in ("constant", None, 0) for option in options))
-    channels = builder.shape(x, flat=False)[0]
-    ones = torch.ones(channels, 1, 1, 1, device="cpu")
-    return builder.add_stage(Stage(Kind.DEPTHWISE, shape, (x.stage,), ones, channels, padding=(amounts[2], amounts[0])))
+    _need(all(option in ("constant", None, 0) for option in options) and all(isinstance(n, int) for n in amounts))
+    left, right, top, bottom, front = [*amounts, 0, 0, 0, 0][:5]
+    count = builder.shape(x, flat=False)[0]
+    _need(not any(amounts[6:]))
+    channels = torch.arange(shape[0], device="cpu") - front
+    x = builder.gather(x, channels.where((channels >= 0) & (channels < count), -1))
+    return builder.resample(x, shape[1:], (1, 1), (top, left)) if left or right or top or bottom else x.stage
 
 
 @rule("batch_norm")
@@ -226,3 +233,40 @@ _ACTIVATIONS: dict[str, Callable[..., Activation | None]] = {
     "gelu": lambda approximate: Activation("gelu_tanh" if approximate == "tanh" else "gelu"),
 }
 RULES.update({name: functools.partial(_activation, make) for name, make in _ACTIVATIONS.items()})
+
+
+def _position_wise_linear(builder: Builder, shape: Shape, x: Map, weight: Tensor, bias: Tensor | None) -> int:
+    _fixed(weight)
+    return _convolution(builder, shape, x, weight[..., None, None], bias, (1, 1), (0, 0), (1, 1), 1)
+
+
+def _layer_norm(
+    builder: Builder, shape: Shape, x: Map, normalised: Sequence[int], weight: Tensor | None, bias: Tensor | None,
+    epsilon: float, *_: object,
+) -> int:  # fmt: skip
+    _fixed(weight, bias)
+    _need(len(normalised) == 1)
+    stage = builder.add_stage(Stage(Kind.NORM, builder.shape(x), (builder.expose(x),), epsilon=epsilon))
+    return builder.affine(Map(stage, exclusive=True), weight, bias)
+
+
+def _with_constants_by_channel(function: Rule, builder: Builder, shape: Shape, *arguments: Any) -> int:
+    def by_channel(argument: Any) -> Any:
+        if not isinstance(argument, Tensor) or not argument.ndim:
+            return argument
+        _need(argument.numel() == argument.shape[-1])
+        return argument.reshape(-1, 1, 1)
+
+    return function(builder, shape, *map(by_channel, arguments))
+
+
+# For maps whose channels come last. Each is given them as C×H×W.
+LAST_AXIS_RULES: dict[str, Rule] = {
+    "linear": _position_wise_linear,
+    "layer_norm": _layer_norm,
+    "mean": lambda builder, shape, x, *_: _adaptive_average_pool(builder, (shape[0], 1, 1), x),
+    **{
+        name: functools.partial(_with_constants_by_channel, RULES[name])
+        for name in ("add", "sub", "mul", "div", "to", "_to_copy", "type_as", *_ACTIVATIONS)
+    },
+}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import SpoofError
-from ..backend import Backend, needs_module
+from ..backend import Backend
 from ..job import Job
 from ..probe import TOLERANCE, probe_images, require_close
 from ..protocol import Screen
@@ -152,7 +152,9 @@ def _checked_screen(job: Job, precision: str) -> Screen:
 def _refusal(job: Job, precision: str) -> str | None:
     if job.speculation:
         return "screening is a path of its own: leave out speculation"
-    return needs_module(job, "screening reads the model's gradients, so it")
+    if not job.model.is_module:
+        return "screening reads the model's gradients, so it needs a torch module, not an opaque model"
+    return None
 
 
 SCREEN = Backend(
