@@ -24,11 +24,15 @@ class Route(NamedTuple):
 Rates = Mapping[Route, float]  # queries a second of the routes that serve so far, in the order of their trials
 
 
+def _only_fp32(job: Job, precision: str) -> str | None:
+    return None if precision in ("auto", "fp32") else f"this back end runs in fp32, not {precision}"
+
+
 @dataclass(frozen=True)
 class Backend[E: Evaluator]:
     name: str
     build: Callable[[Job, str], E]
-    refusal: Callable[[Job, str], str | None] = lambda job, precision: None  # why it cannot take them
+    refusal: Callable[[Job, str], str | None] = _only_fp32  # why it cannot take them
     automatic: Callable[[Job, str], bool] = lambda job, precision: not job.model.hooked  # whether `auto` considers it
     objection: Callable[[Job, Rates], str | None] = lambda job, rates: None  # why it is then not worth trying
     precisions: Callable[[Job], list[str]] = lambda job: ["fp32"]  # for precision="auto", the cheapest first

@@ -47,7 +47,8 @@ def candidates[E: Evaluator](table: Table[E], job: Job, backend: str, precision:
         asked = [table.backends[names.index(backend)]]
     if able := [entry for entry in asked if not entry.refusal(job, precision)]:
         return able
-    raise SpoofError(asked[0].refusal(job, precision))
+    others = " or ".join(entry.name for entry in table.backends if not entry.refusal(job, precision))
+    raise SpoofError(f"{asked[0].refusal(job, precision)}{f': it runs on {others}' if others else ''}")
 
 
 def choose[E: Evaluator](table: Table[E], job: Job, backend: str, precision: str) -> Choice[E]:

@@ -18,7 +18,6 @@ from .screen.tokens import SCREEN
 REFERENCE = Backend(
     "reference",
     build=lambda job, precision: PlainModel(job.plain_logits),
-    refusal=lambda job, precision: None if precision in ("auto", "fp32") else "the reference back end runs in fp32",
     automatic=lambda job, precision: False,
 )
 

@@ -186,17 +186,19 @@ def _text_of(value: Any) -> str:
 
 
 def attack_title(config: dict[str, Any]) -> str:
+    details = []
     if "population" in config:
-        details = [f"{config['population']:,} × {config['generations']:,}"]
-    else:
-        details = [f"T = {config['T']:,}"]
+        details.append(f"{config['population']:,} × {config['generations']:,}")
+    elif config["attack"] == "spoof":
+        details.append(f"T = {config['T']:,}")
         if config["init"] != "black":
             details.append(f"{config['init']} start")
         if config["levels"] != 256:
             details.append(f"{config['levels']} levels" if config["levels"] else "continuous")
     details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
     details += [mark for name, mark in _MARKS.items() if config.get(name)]
-    return f"{TITLES[config['attack']]} ({', '.join(details)})"
+    title: str = TITLES.get(config["attack"], config["attack"])
+    return f"{title} ({', '.join(details)})" if details else title
 
 
 def _model_title(model: dict[str, Any], namesakes: list[dict[str, Any]]) -> str:

@@ -8,6 +8,7 @@ from ..evaluate.backend import Route, Table
 from ..evaluate.choose import candidates, choose
 from ..evaluate.job import Job
 from ..evaluate.protocol import Evaluator
+from ..evaluate.waves import MAX_DEPTH
 from .options import RunOptions
 
 
@@ -38,7 +39,8 @@ class Scoring[E: Evaluator]:
         self.route, self.reason = route, reason
 
     def shrink(self) -> None:
-        batch_size = self._evaluator.batch_size if self._evaluator else self.job.dense_batch()
+        largest = min(self.job.dense_batch(), self.job.rows * (self.job.speculation or MAX_DEPTH))
+        batch_size = self._evaluator.batch_size if self._evaluator else largest
         self._evaluator = None
         halved = self.job.model.halved(batch_size, least=self.job.speculation or 1)
         self.job = dataclasses.replace(self.job, batch_size=halved)

@@ -266,3 +266,8 @@ def test_a_job_whose_results_cannot_fit_is_refused_with_its_size():
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     with pytest.raises(engine.SpoofError, match=r"need 3,9\d\d\.\d GB"):
         engine.spoof(engine.Classifier(model, (3, 512, 512)), targets=[0] * 1_000_000)
+
+
+def test_a_refusal_names_the_back_ends_that_would_serve(classifier):
+    with pytest.raises(engine.SpoofError, match=r"is a plain callable: it runs on reference or eager$"):
+        run(engine.Classifier(lambda images: classifier(images), classifier.input_shape), backend="delta")

@@ -1,12 +1,15 @@
 """The planner, the reference executor and the C++ executor, against the dense model in fp64."""
 
+import re
+from collections import OrderedDict
+
 import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 from hypothesis import strategies
-from networks import NETWORKS, SHAPE, Apply, lively, random_network, small_classifier, with_head
+from networks import NETWORKS, SHAPE, Apply, lively, random_network, small_classifier, squeeze_excite, with_head
 from torch import nn
 
 import engine
@@ -142,6 +145,15 @@ def edit_after_sharing(x, conv):
         lambda x, conv: F.max_pool2d(F.leaky_relu(conv(x), -0.5), 2),
         lambda x, conv: F.conv2d(x, conv.weight / conv.weight.std()).half().float() * 0 + conv(x),
         lambda x, conv: conv(x.flip(1)).permute(0, 2, 3, 1),
+        lambda x, conv: F.layer_norm(conv(x), [6]),  # over columns, of which there are as many as channels
+        lambda x, conv: (y := conv(x)[:, :, :6].permute(0, 2, 3, 1)) + y.transpose(1, 2).relu(),
+        lambda x, conv: conv(x).permute(0, 2, 3, 1) * torch.arange(6.0)[:, None],
+        lambda x, conv: conv(x).permute(0, 2, 3, 1)[:, 1:].mean((1, 2)),
+        lambda x, conv: conv(x).permute(0, 2, 3, 1).mean((1, 2), keepdim=True).sigmoid(),
+        lambda x, conv: (y := conv(x).chunk(3, 1))[0].relu() * y[2] + y[1].sin(),
+        lambda x, conv: (y := conv(x))[:, :3].relu() + y[:, 3:, :, :].flip(2),
+        lambda x, conv: (y := conv(x)).view(-1, 2, 7, 6).relu().view(y.shape),  # the batch axis takes in channels
+        lambda x, conv: conv(x).flatten(2).mT.relu()[:, 5],
     ],
 )
 def test_graphs_that_could_mislead_the_planner(function):
@@ -193,3 +205,26 @@ def test_auto_takes_the_delta_path_on_a_long_run_and_says_so():
     result = engine.spoof("resnet18:random", targets=[1, 2], device="cpu", callback=lambda _: True, callback_every=0)
     assert "delta fp32" in result.config["backend_reason"]
     assert result.config["backend_reason"] in result.summary()
+
+
+@pytest.mark.parametrize(
+    ("layer", "told"),
+    [
+        (nn.GroupNorm(2, 16), r"dense from trunk\.odd \(group_norm\) on, after 16% of the work: its statistics"),
+        (squeeze_excite(16), r"a change fills the map at trunk\.odd \(mul\), after 16% of the work: its gate"),
+    ],
+)
+def test_the_summary_names_the_layer_that_ends_the_savings(layer, told):
+    trunk = OrderedDict(first=nn.Conv2d(3, 16, 3, padding=1), odd=layer, second=nn.Conv2d(16, 16, 3, padding=1))
+    head = OrderedDict(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), last=nn.Linear(16, 5))
+    classifier = engine.Classifier(nn.Sequential(OrderedDict(trunk=nn.Sequential(trunk), **head)), (3, 32, 32))
+    assert re.search(told, engine.spoof(classifier, 2, backend="delta", device="cpu").summary())
+    passed_over = engine.spoof(classifier, 10**4, device="cpu", callback=lambda _: True, callback_every=0)
+    assert re.search(f"delta would save too little work \\({told}", passed_over.summary())
+
+
+@pytest.mark.parametrize("name", ["convnext_tiny", "shufflenet_v2_x0_5"])
+def test_architectures_that_permute_split_and_shuffle_need_no_dense_tail(name):
+    job, plan = planned(lively(torchvision.models.get_model(name)), (3, 67, 64))
+    assert plan.tail is None
+    assert_follows_the_model(job, DeltaEvaluator(job, plan, "fp32"), rounds=2)

@@ -15,6 +15,7 @@ from networks import Apply, small_classifier, small_cnn
 import engine
 from engine import Checkpoint, SpoofError
 from engine.cli import main
+from engine.evaluate.runtimes import EagerRuntime
 
 every_attack = pytest.mark.parametrize("attack", ATTACKS)
 
@@ -262,3 +263,17 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(attack, caplog):
     assert result.config["batch_size"] <= 2
     assert "Out of memory" in caplog.text
     assert_same_run(result, fool(engine.Classifier(model, (3, 12, 10)), *sizes, device="cpu"))
+
+
+def test_an_evaluator_that_does_not_fit_is_built_again_with_half_its_batch(classifier, monkeypatch):
+    build, tried = EagerRuntime.__init__, []
+
+    def cramped(runtime, job, precision, capacity):
+        tried.append(capacity)
+        if capacity > 3:
+            raise torch.OutOfMemoryError
+        build(runtime, job, precision, capacity)
+
+    monkeypatch.setattr(EagerRuntime, "__init__", cramped)
+    engine.direct_fool(classifier, 8, 2, backend="eager", device="cpu")
+    assert tried == [8, 4, 2]

@@ -148,3 +148,7 @@ def test_workers_share_out_the_images_and_stop_together(lenet, tmp_path):
 def test_a_misspelt_option_is_named(call, lenet):
     with pytest.raises(SpoofError, match="has no option stepsize"):
         call(lenet)
+
+
+def test_the_config_has_the_batch_that_was_taken(lenet):
+    assert engine.pgd(lenet, IMAGES[:4], targets=1, steps=1).config["batch_size"] == 4

@@ -56,6 +56,7 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
         self._method, self._clean, self._classes, self._targeted = method, clean, classes, targeted
         self._rounds = Rounds(run.workers)
         self._done = torch.zeros_like(classes, dtype=torch.bool)
+        self._batch_size = 0
         self._under_way = 0  # iterations of the present batch
         self._rows = {name: torch.zeros_like(classes) for name in ("clean_predicted", "iterations")}
         self._rows |= {name: torch.zeros_like(classes, dtype=torch.float32) for name in ("l2", "linf")}
@@ -63,9 +64,9 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
 
     def advance(self) -> Iterator[None]:
         rows = torch.arange(len(self._done), device="cpu")
-        size = self.scoring.evaluator().batch_size
+        self._batch_size = self.scoring.evaluator().batch_size
         while not self.is_finished():
-            yield from self._rounds.play(rows, ~self._done, size, self._attack_batch, self._enter)
+            yield from self._rounds.play(rows, ~self._done, self._batch_size, self._attack_batch, self._enter)
 
     def agree(self, stop: bool) -> bool:
         return self._rounds.agree(stop)
@@ -90,7 +91,7 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
         count = int(self._done.cumprod(0).sum())
         rows = {name: values[:count] for name, values in self._rows.items()}
         images = unpack(rows["images"])
-        config |= {"iterations": int(rows["iterations"].sum())}
+        config |= {"iterations": int(rows["iterations"].sum()), "batch_size": self._batch_size}
         figures = (rows["clean_predicted"], self.final_logits(images, alone), rows["l2"], rows["linf"])
         return Adversarial(images, self._classes[:count], *figures, self.classifier.labels, config)
 

@@ -7,6 +7,8 @@ from .plan import Plan
 NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
 _MOST = 0.8  # of the work: a plan that has a window for this much needs no excuse
 _STATISTICS = "its statistics span the map, so one pixel changes every value: batch norm would not"
+_GATE = "its gate reads the whole map, so only a network without such gates would gain"
+_ONLY_ZEROS = "from there only zeros save work, so ReLU, or larger images, would help"
 _ADVICE = {
     **dict.fromkeys(("group_norm", "instance_norm", "var", "std", "var_mean", "amax", "amin"), _STATISTICS),
     **dict.fromkeys(
@@ -53,7 +55,6 @@ def limit_of(plan: Plan) -> str:
             gated = any(plan.stages[source].shape[1:] == (1, 1) for source in stage.sources)
             if not gated and likely_speedup(plan, skips_zeros=True) >= 2:
                 break
-            cause = "a gate made from the whole map" if gated else "wide kernels"
-            spread = f"a change fills the map at {stage.origin.title}, after {covered:.0%} of the work"
-            return f"{spread}, through {cause}: a network without, and with ReLU, gains more"
+            advice = _GATE if gated else _ONLY_ZEROS
+            return f"a change fills the map at {stage.origin.title}, after {covered:.0%} of the work: {advice}"
     return ""
