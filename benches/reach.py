@@ -1,0 +1,138 @@
+"""`auto` beside bare ONNX Runtime, on many models, as modules and as ONNX files.
+
+python -m benches.reach --timm 20          architectures drawn at random
+python -m benches.reach MODEL... --command  also through `spoof run`
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+import engine
+from engine.errors import cause_of
+from engine.evaluate.job import Job
+from engine.evaluate.placed import PlacedModel
+from engine.logs import suppressed_logs
+from engine.models.modes import CPU, isolated
+from engine.run.options import Metrics
+from engine.studies.bench import time_passes
+from engine.studies.peers import passes_of
+
+_TARGETS = 16
+_JOB_SECONDS = 150  # on the bare model: long enough for `auto` to look for fast paths, and too short to compile for
+_MOST_PARAMETERS = 50e6
+
+
+def drawn_architectures(count: int, seed: int) -> Iterator[engine.Classifier]:
+    names = timm.list_models(exclude_filters="test_*")
+    random.Random(seed).shuffle(names)
+    for name in names:
+        with torch.device("meta"):
+            size = sum(weight.numel() for weight in timm.create_model(name, num_classes=1000).parameters())
+        if count and size < _MOST_PARAMETERS:
+            count -= 1
+            yield engine.Classifier(enlivened(timm.create_model(name, num_classes=1000)), name=name)
+        if not count:
+            return
+
+
+@torch.no_grad()
+def enlivened(model: Any) -> nn.Module:
+    """Fresh weights switch whole branches off, which would leave the delta path too little to do."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if not name.endswith("bias") and weight.abs().max() < 1e-3:
+            weight.normal_(0.5 if weight.squeeze().ndim < 2 else 0, 0.02)
+    for part in model.modules():
+        if isinstance(part, nn.BatchNorm2d):
+            part.momentum = 1
+    model.train()(torch.randn(2, *model.pretrained_cfg["input_size"]))
+    calibrated: nn.Module = model.eval()
+    return calibrated
+
+
+def exported(classifier: engine.Classifier, folder: Path) -> engine.Classifier:
+    with isolated(), suppressed_logs():
+        torch.onnx.export(PlacedModel(classifier, CPU).program, f=folder / "model.onnx", dynamo=True, verbose=False)
+    scaling: dict[str, Any] = {"mean": classifier.mean, "std": classifier.std} if classifier.mean else {}
+    return engine.Classifier(folder / "model.onnx", classifier.input_shape, outputs="logits", **scaling)
+
+
+def bare_rate(file: engine.Classifier, seconds: float) -> float:
+    with isolated():
+        passes = passes_of("bare-onnx", Job(PlacedModel(file, CPU), _TARGETS, 1), "fp32")
+        best = max(passes, key=lambda size: time_passes(passes[size], size, seconds / 6, CPU)["rate"])
+        return time_passes(passes[best], best, seconds, CPU)["rate"]
+
+
+def through_python(classifier: engine.Classifier, steps: int, seconds: float) -> dict[str, Any]:
+    marks: list[Metrics] = []
+
+    def mark(metrics: Metrics) -> bool:
+        if metrics["queries"]:  # after the first dense pass of a slice, which a thousand steps share
+            marks.append(metrics)
+        return len(marks) > 1 and metrics["seconds"] - marks[0]["seconds"] >= seconds
+
+    config = engine.spoof(
+        classifier, steps, targets=range(_TARGETS), device=CPU, callback=mark, callback_every=0
+    ).config
+    rate = (marks[-2]["queries"] - marks[0]["queries"]) / (marks[-2]["seconds"] - marks[0]["seconds"])
+    return {"rate": rate, "path": config["backend"], "reason": config["backend_reason"]}
+
+
+def through_the_command(model: list[str], steps: int, folder: Path) -> dict[str, Any]:
+    command = [sys.executable, "-m", "engine", "run", *model, "-T", str(steps), "--targets", f"0-{_TARGETS - 1}"]
+    subprocess.run([*command, "--device", "cpu", "--out", folder, "--overwrite"], check=True, capture_output=True)
+    config = engine.Result.load(folder).config
+    return {"rate": steps * _TARGETS / config["timings"]["search"], "path": config["backend"]}
+
+
+def measure(classifier: engine.Classifier, name: str | None, given: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = exported(classifier, Path(scratch))
+        row: dict[str, Any] = {"bare": bare_rate(file, given.seconds)}
+        steps = round(_JOB_SECONDS * row["bare"] / _TARGETS)
+        row["module"] = through_python(classifier, steps, given.seconds)
+        if given.files:
+            row["file"] = through_python(file, steps, given.seconds)
+        if given.command and name:
+            row["module, command"] = through_the_command([name], steps // 8, Path(scratch, "run"))
+        if given.command and given.files:
+            scaling = [f"--{key}={','.join(map(str, getattr(file, key)))}" for key in ("mean", "std") if file.mean]
+            model = [str(Path(scratch, "model.onnx")), *scaling]
+            row["file, command"] = through_the_command(model, steps // 8, Path(scratch, "run"))
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--timm", type=int, default=0, metavar="N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--files", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--command", action="store_true")
+    given = parser.parse_args()
+    named = ((engine.Classifier(name), name) for name in given.models)
+    drawn = ((classifier, None) for classifier in drawn_architectures(given.timm, given.seed))
+    for models in (named, drawn):
+        for classifier, name in models:
+            try:
+                row = measure(classifier, name, given)
+            except Exception as error:  # one model's failure must not cost the others
+                row = {"failed": cause_of(error)}
+            print(json.dumps({"model": classifier.name} | row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
