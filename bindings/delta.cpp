@@ -12,7 +12,7 @@ namespace {
 int64_t values_of(const Stage& stage) { return int64_t(stage.channels) * stage.height * stage.width; }
 
 void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std::vector<int> sources, int addend,
-               std::array<int, 9> geometry, std::tuple<int, float, float> activation, bool keeps_base,
+               std::array<int, 9> geometry, std::tuple<int, float, float> activation, bool keeps_base, bool reads_lists,
                std::array<int, 2> buffers, std::vector<py::array> weights, Array scale, Array bias,
                std::array<py::array, 2> windows, std::vector<int> gathered, float epsilon) {
     Stage stage{};
@@ -29,7 +29,7 @@ void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std:
     }
     stage.activation = Activation(std::get<0>(activation));
     stage.a = std::get<1>(activation), stage.b = std::get<2>(activation);
-    stage.keeps_base = keeps_base;
+    stage.keeps_base = keeps_base, stage.reads_lists = reads_lists;
     stage.gathered = std::move(gathered), stage.epsilon = epsilon;
     stage.dense_buffer = buffers[0], stage.list_buffer = buffers[1];
 
@@ -59,7 +59,7 @@ void bind_delta(py::module_& module) {
             return std::make_unique<DeltaExecutor>(kernels_named(instruction_set), threads, rows);
         }))
         .def("add_stage", add_stage, "kind"_a, "shape"_a, "sources"_a, "addend"_a, "geometry"_a, "activation"_a,
-             "keeps_base"_a, "buffers"_a, "weights"_a, "scale"_a, "bias"_a, "windows"_a, "gathered"_a, "epsilon"_a)
+             "keeps_base"_a, "reads_lists"_a, "buffers"_a, "weights"_a, "scale"_a, "bias"_a, "windows"_a, "gathered"_a, "epsilon"_a)
         .def("rebuild", [](DeltaExecutor& executor, Array images) {
             const int rows = int(images.shape(0));
             const float* values = buffer<float>(images, rows * values_of(executor.stage(0)));

@@ -72,7 +72,7 @@ void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weig
 void DeltaExecutor::pack_convolution(Stage& stage, const float* weights) {
     const int taps = stage.kernel[0] * stage.kernel[1];
     const int inputs = stage.sources[0]->channels / stage.groups, outputs = stage.channels / stage.groups;
-    int step = PANEL_VECTORS * kernels_.lanes;
+    int step = (stage.reads_lists ? PANEL_VECTORS : dense_vectors(kernels_.lanes)) * kernels_.lanes;
     while (stage.groups > 1 && step > CUT && step > outputs) step /= 2;
     size_t size = 0;
     for (int column = 0; column < stage.padded(); column += step) {

@@ -179,7 +179,7 @@ inline void concatenate(const Pass& pass, const Stage& stage, Task task, Scratch
 void operate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
     const int width = stage.width_of(task.block);
     std::memset(scratch.tile, 0, size_t(task.count) * width * sizeof(float));
-    if (stage.kind == Kind::convolution) return convolve(stage, task, scratch);
+    if (stage.kind == Kind::convolution) return (stage.reads_lists ? convolve : multiply)(stage, task, scratch);
     if (stage.kind == Kind::copy) return concatenate(pass, stage, task, scratch);
     for (int i = 0; i < task.count; ++i) {
         const Place at{pass, stage, scratch.spots[i], task.block, width, scratch.tile + i * width};

@@ -19,6 +19,9 @@ constexpr int MAX_TASK_POSITIONS = 512;  // their sums, 256 KB, stay in L2
 constexpr int AHEAD = 8;  // positions between asking memory for a base and using it
 constexpr int PANEL_VECTORS = 8;  // sums held in registers
 
+// Of a convolution that reads whole windows: for six positions, their sums fill the registers.
+constexpr int dense_vectors(int lanes) { return lanes == 16 ? 4 : 2; }
+
 enum class Kind { input, copy, convolution, depthwise, average, maximum, product, norm, gather };
 
 enum class Activation {
@@ -61,7 +64,7 @@ struct Stage {
     int groups, kernel[2], stride[2], padding[2], dilation[2];
     Activation activation;
     float a, b;  // the activation's parameters
-    bool keeps_base;
+    bool keeps_base, reads_lists;
     int dense_buffer, list_buffer;
     std::vector<Range> reach[2];  // by the changed pixel's coordinate
     Arena<float> scale, bias, weights, bases;

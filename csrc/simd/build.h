@@ -30,6 +30,7 @@ namespace {
 #include "../elites/paint.h"
 #include "../delta/activate.h"
 #include "../delta/convolve.h"
+#include "../delta/multiply.h"
 #include "../delta/operate.h"
 #include "../delta/finish.h"
 }  // namespace

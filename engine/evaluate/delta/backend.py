@@ -16,7 +16,7 @@ from .gpu_memory import STORAGE
 from .outlook import likely_speedup, limit_of
 from .planner import make_plan
 
-_PROMISING = 1.3  # the likely speed-up at which a plan is worth building and timing
+_PROMISING = 1.2  # the likely speed-up at which a plan is worth building and timing
 _CPU_COST = Cost(headroom=8, fixed=0.1, per_module=0.005, per_gigabyte=2)
 _GPU_COST = Cost(headroom=8, fixed=10, per_module=0.05, per_gigabyte=2)  # kernels must be compiled
 

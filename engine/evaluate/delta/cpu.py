@@ -8,8 +8,9 @@ from ...kernels.cpu import instruction_set
 from ...kernels.delta.activation import FUNCTIONS, Activation
 from ...kernels.dispatch import buffers
 from ...models.modes import CPU
-from .plan import Kind, Plan, channel_vector
+from .plan import Kind, Plan, Stage, channel_vector
 
+_FLAT_IN_PARTS = ("relu", "clamp", "hardsigmoid")
 _VECTOR = 16  # channels that the kernels take at once
 
 
@@ -24,13 +25,22 @@ def borrow_bases(plan: Plan) -> None:
                 source.exposed = True
 
 
+def reads_lists(plan: Plan, stage: Stage) -> bool:
+    """Whether it is a convolution that takes only the non-zero values. Every other reader takes whole windows."""
+    if stage.kind is not Kind.CONVOLUTION:
+        return False
+    source = plan.stages[stage.sources[0]]
+    if source.activation:
+        return stage.groups > 1 or source.activation.name in _FLAT_IN_PARTS
+    return stage.groups > 1 or source.kind not in (Kind.CONVOLUTION, Kind.DEPTHWISE, Kind.NORM)
+
+
 class CpuExecutor:
     def __init__(self, plan: Plan, rows: int) -> None:
         self._plan = plan
         self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows)
-        # A convolution reads lists of non-zero values; every other reader takes whole windows.
-        listed = {stage.sources[0] for stage in plan.stages if stage.kind is Kind.CONVOLUTION}
-        whole = {s for stage in plan.stages for s in stage.unconvolved_inputs}
+        listed = {stage.sources[0] for stage in plan.stages if reads_lists(plan, stage)}
+        whole = {s for stage in plan.stages for s in (stage.inputs[1:] if reads_lists(plan, stage) else stage.inputs)}
         dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].exposed)
         lists = plan.share_buffers(listed.__contains__)
         for number, stage in enumerate(plan.stages):
@@ -44,6 +54,7 @@ class CpuExecutor:
                 geometry=(stage.groups, *stage.kernel, *stage.stride, *stage.padding, *stage.dilation),
                 activation=(["none", *FUNCTIONS].index(name), a, b),
                 keeps_base=stage.keeps_base,
+                reads_lists=reads_lists(plan, stage),
                 buffers=(dense[number], lists[number]),
                 weights=buffers(*(weight.contiguous() for weight in weights)),
                 scale=channel_vector(stage.scale, 1.0, stage, CPU).numpy(),

@@ -2,9 +2,11 @@
 
 import math
 
-from .plan import Plan
+from .cpu import reads_lists
+from .plan import Kind, Plan
 
 NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
+_SLOWER = 1.4  # than a tuned matrix product: lists, depthwise kernels and a dense tail
 _MOST = 0.8  # of the work: a plan that has a window for this much needs no excuse
 _STATISTICS = "its statistics span the map, so one pixel changes every value: batch norm would not"
 _GATE = "its gate reads the whole map, so only a network without such gates would gain"
@@ -24,17 +26,14 @@ def values_in_flight(plan: Plan) -> float:
 
 def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
     """Over a tuned dense runtime, from counts alone: enough to leave hopeless plans unbuilt."""
-    stages = plan.stages
-    sparse = sum(
-        plan.stage_multiply_adds(number, windowed=True)
-        for number, stage in enumerate(stages)
-        if stage.weight is not None
-        and (before := stages[stage.sources[0]].activation)
-        and before.name in ("relu", "clamp")
-    )
-    skipped = (1 - NON_ZERO) * sparse if skips_zeros else 0
-    ours = 1.4 * (plan.multiply_adds(windowed=True) - skipped) + 40 * values_in_flight(plan)
-    return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in stages)) / ours
+    ours = _SLOWER * plan.tail_multiply_adds + 40 * values_in_flight(plan)
+    for number, stage in enumerate(plan.stages):
+        work = plan.stage_multiply_adds(number, windowed=True)
+        before = plan.stages[stage.sources[0]].activation if work else None
+        if skips_zeros and before and before.name in ("relu", "clamp"):
+            work *= NON_ZERO
+        ours += _SLOWER * work if reads_lists(plan, stage) or stage.kind is Kind.DEPTHWISE else work
+    return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in plan.stages)) / ours
 
 
 def limit_of(plan: Plan) -> str:
