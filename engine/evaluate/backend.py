@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..kernels.dispatch import uses_triton
-from ..models.modes import tensors_of
 from .job import Job
 from .protocol import Evaluator
 
@@ -35,6 +34,7 @@ class Backend[E: Evaluator]:
     follows: str | None = None  # a back end whose precision, once that has passed its trial, this one starts from
     why_alone: Callable[[Job], str] = lambda job: "the only fast path for this job"
     failure: str = "{route} cannot run {model}"
+    is_baseline: Callable[[Job], bool] = lambda job: False  # whether `auto` starts from it, wherever it is listed
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,8 @@ class Cost(NamedTuple):
     per_gigabyte: float
 
     def seconds(self, job: Job) -> float:
-        modules = sum(1 for _ in job.model.network.modules())
-        gigabytes = sum(4 * tensor.numel() for tensor in tensors_of(job.model.network)) / 1e9
-        return self.fixed + self.per_module * modules + self.per_gigabyte * gigabytes
+        modules, weight_bytes = job.model.extent
+        return self.fixed + self.per_module * modules + self.per_gigabyte * weight_bytes / 1e9
 
     def objection(self, job: Job, rates: Rates, ceiling: float = float("inf")) -> str | None:
         hoped = min(self.headroom * best_rate(rates, next(iter(rates)).backend), ceiling)
@@ -70,7 +69,13 @@ def best_rate(rates: Rates, backend: str) -> float:
 
 
 def half_on_a_gpu(job: Job) -> list[str]:
-    return ["fp16"] if uses_triton(job.device) and job.model.is_module and not job.model.hooked else ["fp32"]
+    has_graph = not (job.model.classifier.opaque or job.model.hooked)
+    return ["fp16"] if uses_triton(job.device) and has_graph else ["fp32"]
+
+
+def needs_graph(job: Job, who: str) -> str | None:
+    """An ONNX file has one too."""
+    return None if job.model.is_file else needs_module(job, who)
 
 
 def needs_module(job: Job, who: str) -> str | None:

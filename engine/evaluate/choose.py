@@ -9,7 +9,7 @@ import torch
 from ..errors import SpoofError, cause_of
 from ..kernels.dispatch import uses_triton
 from ..logs import logger
-from .backend import Backend, Rates, Route, Table, needs_module
+from .backend import Backend, Rates, Route, Table, needs_graph
 from .job import Job
 from .probe import check, measure_rate
 from .protocol import EditEvaluator, Evaluator
@@ -39,10 +39,11 @@ def candidates[E: Evaluator](table: Table[E], job: Job, backend: str, precision:
             raise SpoofError(f"for {table.purpose}, {option} must be one of auto, {', '.join(known)}, not {given!r}")
     if ("tf32" in precision or precision in ("fp8", "fp16+fp32")) and not uses_triton(job.device):
         raise SpoofError(f"precision {precision} needs a CUDA device")
-    if precision not in ("auto", "fp32", "tf32") and (refusal := needs_module(job, f"precision {precision}")):
+    if precision not in ("auto", "fp32", "tf32") and (refusal := needs_graph(job, f"precision {precision}")):
         raise SpoofError(refusal)
     if backend == "auto":
         asked = [entry for entry in table.backends if entry.automatic(job, precision)]
+        asked.sort(key=lambda entry: not entry.is_baseline(job))
     else:
         asked = [table.backends[names.index(backend)]]
     if able := [entry for entry in asked if not entry.refusal(job, precision)]:

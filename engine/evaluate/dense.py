@@ -9,8 +9,9 @@ from torch import Tensor
 from ..kernels.climb.advance import Kept
 from ..kernels.climb.swap import swap_
 from ..models.modes import arithmetic
+from ..models.onnx import NO_CUDA_PROVIDER, has_cuda_provider
 from ..pixels import cast_values
-from .backend import TOO_DEAR, Backend, Cost, Rates, best_rate, half_on_a_gpu, needs_module
+from .backend import TOO_DEAR, Backend, Cost, Rates, best_rate, half_on_a_gpu, needs_graph, needs_module
 from .job import Job
 from .protocol import ImageEvaluator
 from .runtimes import DTYPES, CompiledRuntime, EagerRuntime, OnnxRuntime, Runtime
@@ -125,7 +126,11 @@ def _why_only_eager(job: Job) -> str:
 
 
 def _onnx_refusal(job: Job, precision: str) -> str | None:
-    return needs_module(job, "the onnx back end") if job.model.classifier.opaque else _no_fp8(precision)
+    if job.model.is_file and precision not in ("auto", "fp32", "tf32"):
+        return f"ONNX Runtime runs {job.model.classifier.name} in the file's own precision, and not in {precision}"
+    if job.model.is_file and job.device.type == "cuda" and not has_cuda_provider():
+        return NO_CUDA_PROVIDER
+    return needs_graph(job, "the onnx back end") or _no_fp8(precision)
 
 
 def _onnx_is_automatic(job: Job, precision: str) -> bool:
@@ -157,6 +162,7 @@ ONNX = Backend(
     _onnx_refusal,
     _onnx_is_automatic,
     objection=Cost(headroom=2.5, fixed=1, per_module=0.015, per_gigabyte=8).objection,
+    is_baseline=lambda job: job.model.is_file,
 )
 COMPILE = Backend(
     "compile",

@@ -11,8 +11,7 @@ from torch import Tensor
 from ..errors import SpoofError
 from ..graph.simplify import prepared
 from ..models.modes import arithmetic
-from ..models.onnx import OnnxModel
-from .backend import TOO_DEAR, Backend, Rates, Table, needs_module
+from .backend import TOO_DEAR, Backend, Rates, Table, needs_graph
 from .job import Job
 from .protocol import GradientEvaluator
 from .runtimes import DTYPES, compiled
@@ -69,7 +68,7 @@ def gradient_backends(sample: Tensor) -> Table[GradientEvaluator]:
         return Backend(
             name,
             functools.partial(_tuned, sample, compiles),
-            refusal=lambda job, precision: needs_module(job, f"the {name} back end"),
+            refusal=lambda job, precision: needs_graph(job, f"the {name} back end"),
             automatic=lambda job, precision: precision not in ("auto", "fp32") or not job.model.hooked,
             objection=functools.partial(_too_little_work, worth),
             precisions=_precisions,
@@ -82,16 +81,16 @@ def gradient_backends(sample: Tensor) -> Table[GradientEvaluator]:
 
 
 def _plain(sample: Tensor, job: Job, precision: str) -> _Gradient:
-    gradient = _Gradient(job, job.model.network, tf32=False)
+    gradient = _Gradient(job, job.model.differentiable, tf32=False)
     gradient.probe(sample)
     return gradient
 
 
 def _tuned(sample: Tensor, compiles: bool, job: Job, precision: str) -> _Gradient:
-    truth = _Gradient(job, job.model.network, tf32=False).probe(sample)
+    truth = _Gradient(job, job.model.differentiable, tf32=False).probe(sample)
 
     def checked(precision: str, compiles: bool) -> _Gradient:
-        tuned = prepared(job.model.graph, DTYPES[precision])
+        tuned = prepared(job.model.gradient_graph, DTYPES[precision])
         gradient = _Gradient(job, compiled(tuned, freezing=False) if compiles else tuned, precision == "tf32", compiles)
         cosines = F.cosine_similarity(gradient.probe(sample).double(), truth.double(), dim=1, eps=1e-60)
         # The median: some photographs' gradients are so unstable that any rounding turns them.
@@ -106,8 +105,6 @@ def _tuned(sample: Tensor, compiles: bool, job: Job, precision: str) -> _Gradien
 
 
 def _plain_refusal(job: Job, precision: str) -> str | None:
-    if isinstance(job.model.classifier.model, OnnxModel):
-        return f"PGD and CW need gradients, and an ONNX file such as {job.model.classifier.name} gives none"
     if precision not in ("auto", "fp32"):
         return "a plain callable, and the reference back end, run as they are, in fp32"
     return None

@@ -11,12 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import SpoofError
 from ..graph.from_torch import export, simplified_graph
+from ..graph.interpreter import Interpreter
 from ..graph.nodes import Graph
 from ..logs import logger
 from ..models.classifier import Classifier
-from ..models.modes import arithmetic, own_hooks
+from ..models.modes import arithmetic, own_hooks, tensors_of
 from ..models.network import Network
 from ..models.onnx import OnnxModel
+from ..models.onnx_network import CHECKED_IMAGES, read_network
 
 PerChannel = tuple[float, ...] | None
 
@@ -27,6 +29,7 @@ class PlacedModel:
     def __init__(self, classifier: Classifier, device: torch.device) -> None:
         self.classifier, self.device = classifier, device
         self.is_module = isinstance(classifier.model, nn.Module)
+        self.is_file = isinstance(classifier.model, OnnxModel)
         self.probe_queries = 0  # images scored to check and time back ends
         self._plain_batch: int | None = None  # set once a plain pass has run out of memory
         self._plans: dict[object, object] = {}
@@ -47,7 +50,30 @@ class PlacedModel:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return simplified_graph(self.program)
+        return self._read_file(for_gradients=False) if self.is_file else simplified_graph(self.program)
+
+    @functools.cached_property
+    def gradient_graph(self) -> Graph:
+        return self._read_file(for_gradients=True) if self.is_file else self.graph
+
+    @functools.cached_property
+    def differentiable(self) -> Callable[[Tensor], Tensor]:
+        """The network or, since ONNX Runtime gives no gradients, a file's graph."""
+        if not self.is_file:
+            return self.network
+        graph = self.gradient_graph
+        return Interpreter(graph.nodes, [graph.input], graph.output)
+
+    def _read_file(self, for_gradients: bool) -> Graph:
+        self.probe_queries += 2 * CHECKED_IMAGES
+        return read_network(self.classifier, self.device, for_gradients)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its modules, and the bytes of its weights: what the time to set up a path grows with."""
+        if isinstance(model := self.classifier.model, OnnxModel):
+            return model.graph.count_layers(), sum(path.stat().st_size for path in model.files())
+        return sum(1 for _ in self.network.modules()), sum(4 * tensor.numel() for tensor in tensors_of(self.network))
 
     def plan[Plan](self, planner: Callable[[Graph, PerChannel, PerChannel], Plan]) -> Plan:
         """What this planner makes of the graph and the normalisation."""

@@ -37,6 +37,7 @@ class Node:
     kwargs: dict[str, Argument] = dataclasses.field(default_factory=dict)
     shape: tuple[int, ...] = ()  # of the tensor that it gives, or of the first of several
     dtype: torch.dtype | None = None
+    origin: str = ""  # the user's own name for the layer
 
     @property
     def name(self) -> str:

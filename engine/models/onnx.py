@@ -22,6 +22,7 @@ _TYPES: dict[str, tuple[torch.dtype, Any]] = {
     "tensor(uint8)": (torch.uint8, np.uint8),
 }
 _NUMPY_TYPES = dict(_TYPES.values())
+NO_CUDA_PROVIDER = 'ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"'
 
 
 class OnnxModel:
@@ -86,7 +87,7 @@ class OnnxModel:
         place = (self.device.type, self.device.index or 0)
         drops_batch = size == 1 and output in self._drops_batch
         answers = [rows[0] if drops_batch else rows for rows in scores.split(size)]
-        parts = list(zip(map(self._as_stored, batch.split(size)), answers, strict=True))
+        parts = list(zip(map(self.as_stored, batch.split(size)), answers, strict=True))
 
         def bound(images: Tensor, rows: Tensor) -> Any:
             binding = self._session.io_binding()
@@ -113,7 +114,7 @@ class OnnxModel:
         batch[: len(images)] = cast_values(images.detach(), self.dtype)
         size = self.fixed_batch or len(batch)
         names = [entry.name for entry in self._session.get_outputs()]
-        feeds = [{self._input: self._as_stored(part).contiguous().numpy()} for part in batch.split(size)]
+        feeds = [{self._input: self.as_stored(part).contiguous().numpy()} for part in batch.split(size)]
         answers = [self._session.run(None, feed) for feed in feeds]
         outputs = {}
         for name, pieces in zip(names, zip(*answers, strict=True), strict=True):
@@ -125,6 +126,13 @@ class OnnxModel:
                 self._drops_batch.add(name)
                 outputs[name] = torch.from_numpy(np.stack(pieces))
         return outputs
+
+    def as_stored(self, batch: Tensor) -> Tensor:
+        """A view of one run's batch from `allocate`."""
+        stored = batch.permute(0, 2, 3, 1) if self.layout.channels_last else batch
+        if self.layout.axes < 3:
+            stored = stored.flatten(1) if self.layout.axes == 1 else stored[:, 0]
+        return stored if self.layout.has_batch else stored[0]
 
     def files(self) -> list[Path]:
         """The model's file and those of its external weights."""
@@ -143,7 +151,7 @@ class OnnxModel:
         providers: list[Any] = ["CPUExecutionProvider"]
         if self._stream:
             if not has_cuda_provider():
-                raise SpoofError('ONNX Runtime has no CUDA provider: install the onnx-gpu extra, or use device="cpu"')
+                raise SpoofError(NO_CUDA_PROVIDER)
             cuda = {"device_id": device.index, "user_compute_stream": self._stream.cuda_stream, "use_tf32": int(tf32)}
             providers.insert(0, ("CUDAExecutionProvider", {name: str(value) for name, value in cuda.items()}))
             # Streams are ordered by events, so the host need not wait.
@@ -153,13 +161,6 @@ class OnnxModel:
             self._session = runtime.InferenceSession(source, options, providers, enable_fallback=False)
         if self._stream and "CUDAExecutionProvider" not in self._session.get_providers():
             raise SpoofError("ONNX Runtime could not start its CUDA provider: check its CUDA and cuDNN versions")
-
-    def _as_stored(self, batch: Tensor) -> Tensor:
-        """A view of one run's batch from `allocate`."""
-        stored = batch.permute(0, 2, 3, 1) if self.layout.channels_last else batch
-        if self.layout.axes < 3:
-            stored = stored.flatten(1) if self.layout.axes == 1 else stored[:, 0]
-        return stored if self.layout.has_batch else stored[0]
 
 
 def has_cuda_provider() -> bool:

@@ -22,12 +22,12 @@ class OnnxGraph:
     def __init__(self, path: Path) -> None:
         self._onnx = require("onnx", "onnx")
         with reported_as(f"ONNX Runtime cannot load {path}"):
-            self._model = self._onnx.load(path, format="protobuf", load_external_data=False)
-        self._graph = self._model.graph
+            self.model = self._onnx.load(path, format="protobuf", load_external_data=False)
+        self._graph = self.model.graph
         self._makers = {name: node for node in self._graph.node for name in node.output}
         weights = {weight.name for weight in self._graph.initializer}
         self.inputs = [entry for entry in self._graph.input if entry.name not in weights]
-        self.metadata: dict[str, str] = {entry.key.lower(): entry.value for entry in self._model.metadata_props}
+        self.metadata: dict[str, str] = {entry.key.lower(): entry.value for entry in self.model.metadata_props}
         self.draws = any(node.op_type in _RANDOM for node in self._graph.node)
         self.sorts = any(node.op_type == "TopK" for node in self._graph.node)
         self._edited = False
@@ -35,13 +35,16 @@ class OnnxGraph:
     def output_names(self) -> list[str]:
         return [entry.name for entry in self._graph.output]
 
+    def count_layers(self) -> int:
+        return sum(node.op_type != "Constant" for node in self._graph.node)
+
     def external_files(self) -> set[str]:
         entries = (entry for weight in self._graph.initializer for entry in weight.external_data)
         return {entry.value for entry in entries if entry.key == "location"}
 
     def edited_bytes(self) -> bytes | None:
         """None if the file can be run as it is."""
-        return self._model.SerializeToString() if self._edited else None
+        return self.model.SerializeToString() if self._edited else None
 
     def constant(self, name: str) -> Any:
         """As an array, or None if it is computed or kept in another file."""
@@ -150,5 +153,5 @@ class OnnxGraph:
         self._graph.value_info.extend(kept)
 
     def _require_standard_operators(self) -> None:
-        if not any(entry.domain in ("", "ai.onnx") for entry in self._model.opset_import):
-            self._model.opset_import.add(domain="", version=13)
+        if not any(entry.domain in ("", "ai.onnx") for entry in self.model.opset_import):
+            self.model.opset_import.add(domain="", version=13)

@@ -4,7 +4,7 @@ import torch
 
 from ...errors import SpoofError
 from ...kernels.dispatch import uses_triton
-from ..backend import Backend, Cost, Rates, half_on_a_gpu, needs_module
+from ..backend import Backend, Cost, Rates, half_on_a_gpu, needs_graph
 from ..job import Job
 from ..protocol import EditEvaluator
 from ..vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
@@ -40,7 +40,7 @@ def _offered(job: Job) -> list[str]:
 def _refusal(job: Job, precision: str) -> str | None:
     if precision == "fp8" and torch.cuda.get_device_capability(job.device) < (8, 9):
         return f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
-    return needs_module(job, "the delta back end")
+    return needs_graph(job, "the delta back end")
 
 
 def _automatic(job: Job, precision: str) -> bool:
