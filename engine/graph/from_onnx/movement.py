@@ -139,7 +139,9 @@ def pad(
 
 
 @reads("SpaceToDepth")
-def _space_to_depth(tracer: Tracer, x: Node, *, blocksize: int) -> Node:
+def _space_to_depth(tracer: Tracer, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    if mode == "CRD":
+        return tracer.call(aten.pixel_unshuffle.default, x, blocksize)
     count, channels, height, width = tracer.sizes(x)
     size = [height // blocksize, width // blocksize]
     blocks = tracer.reshape(x, [count, channels, size[0], blocksize, size[1], blocksize])

@@ -1,6 +1,5 @@
 """Reading an ONNX model's nodes into a tracer. Those that do not depend on the image are computed by `onnx` itself."""
 
-import importlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ...errors import SpoofError, reported_as, require
 from ..nodes import Argument, Node
-from . import activations, arithmetic, fusing, layers, layout, movement, windows  # noqa: F401  # they fill the table
+from . import activations, arithmetic, fusing, layers, layout, movement, resizing, windows  # noqa: F401  # for the table
 from .table import OPERATORS
 from .tracer import Tracer, aten, need
 
@@ -27,9 +26,7 @@ class Reader:
 
     def __init__(self, model: Any, folder: Path, tracer: Tracer, widens: bool) -> None:
         self._onnx = require("onnx", "onnx")
-        self._model = (
-            importlib.import_module("onnx.inliner").inline_local_functions(model) if model.functions else model
-        )
+        self._model = require("onnx.inliner", "onnx").inline_local_functions(model) if model.functions else model
         self._folder = folder
         self._tracer = tracer
         self._widens = widens
@@ -94,7 +91,7 @@ class Reader:
         ends = [[helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.output)]
         # As a graph, since a lone node would be read in the latest opset.
         graph = helper.make_graph([node], "constant", *ends)
-        evaluator = importlib.import_module("onnx.reference").ReferenceEvaluator(graph, opsets=self._opsets)
+        evaluator = require("onnx.reference", "onnx").ReferenceEvaluator(graph, opsets=self._opsets)
         return list(evaluator.run(None, feeds))
 
     def _cast(self, value: Any, kind: np.dtype[Any]) -> Any:

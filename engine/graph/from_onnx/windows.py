@@ -1,4 +1,4 @@
-"""Operators that slide a window over a map: convolution, pooling and resizing."""
+"""Operators that slide a window over a map: convolution and pooling."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...errors import SpoofError
 from ...integers import ceil_div
 from ..nodes import Argument, Node
 from .arithmetic import multiply
 from .movement import pad
 from .table import reads
-from .tracer import Tracer, aten, need, numbers
+from .tracer import Tracer, aten, need
 
 
 class _Window(NamedTuple):
@@ -117,58 +116,3 @@ def _local_response_norm(
     means = tracer.call(aten.avg_pool2d.default, squares, [size, 1], [1, 1], [size // 2, 0])
     divisor = tracer.call(aten.add.Tensor, multiply(tracer, tracer.reshape(means, tracer.sizes(x)), alpha), bias)
     return multiply(tracer, x, tracer.call(aten.pow.Tensor_Scalar, divisor, -beta))
-
-
-@reads("Upsample")
-def _upsample(tracer: Tracer, x: Node, scales: Argument, *, mode: str = "nearest") -> Node:
-    return _resize(tracer, x, scales=scales, mode=mode)
-
-
-@reads("Resize")
-def _resize(
-    tracer: Tracer, x: Node, roi: Argument = None, scales: Argument = None, sizes: Argument = None, *,
-    mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, antialias: int = 0, axes: Sequence[int] = range(4),
-    extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch",
-) -> Node:  # fmt: skip
-    need(len(x.shape) == 4 and keep_aspect_ratio_policy == "stretch", "it is no plain resizing of a map")
-    torchs_curve = (-0.5, 1) if antialias else (-0.75, 0)
-    need(mode != "cubic" or (cubic_coeff_a, exclude_outside) == torchs_curve, "torch has no such cubic curve")
-    coordinates = coordinate_transformation_mode.removeprefix("pytorch_")
-    if tracer.opset < 11:
-        scales = roi if scales is None else scales
-        coordinates = "asymmetric"
-        nearest_mode = "floor" if min(numbers(scales)) >= 1 else "ceil"
-    before = tracer.sizes(x)
-    after = list(before)
-    factors = [1.0] * 4
-    for axis, given in zip(axes, numbers(sizes) or numbers(scales), strict=True):
-        factors[axis] = given / before[axis] if numbers(sizes) else given
-        after[axis] = given if numbers(sizes) else int(torch.tensor(before[axis], device="cpu").float() * given)
-    channels_last = after[1] != before[1]
-    if channels_last:
-        x = tracer.permute(x, (0, 3, 1, 2))
-    plane = slice(1, 3) if channels_last else slice(2, 4)
-    resized = _interpolate(
-        tracer, x, after[plane], factors[plane], (mode, coordinates, nearest_mode if mode == "nearest" else antialias)
-    )
-    resized = tracer.permute(resized, (0, 2, 3, 1)) if channels_last else resized
-    need(tracer.sizes(resized) == after, "it is no plain resizing of a map")
-    return resized
-
-
-def _interpolate(tracer: Tracer, x: Node, size: list[int], factors: list[float], method: tuple[object, ...]) -> Node:
-    fits = all(math.isclose(old * by, new) for old, by, new in zip(x.shape[2:], factors, size, strict=True))
-    given = (size, None) if fits else (None, factors)
-    match method:
-        case ("nearest", "asymmetric", "floor"):
-            return tracer.call(aten.upsample_nearest2d.vec, x, *given)
-        case ("nearest", "half_pixel", "round_prefer_ceil") | ("nearest", "tf_half_pixel_for_nn", "floor"):
-            return tracer.call(aten._upsample_nearest_exact2d.vec, x, *given)
-        case ("linear", "half_pixel" | "align_corners", antialias):
-            operation = aten._upsample_bilinear2d_aa if antialias else aten.upsample_bilinear2d
-        case ("cubic", "half_pixel" | "align_corners", antialias):
-            operation = aten._upsample_bicubic2d_aa if antialias else aten.upsample_bicubic2d
-        case _:
-            raise SpoofError(f"torch has no such resizing: {', '.join(map(str, method[:2]))}")
-    return tracer.call(operation.vec, x, given[0], method[1] == "align_corners", given[1])
