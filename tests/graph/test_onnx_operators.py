@@ -105,7 +105,8 @@ CASES = {
         f"Pad by {mode}": lambda g, x, mode=mode: g.Pad(x, [0, 0, 1, 2, 0, 0, 3, 0], mode=mode)
         for mode in ("constant", "reflect", "edge", "wrap")
     },
-    "Pad of some axes": lambda g, x: g.Pad(g.Pad(x, [1, 0, -1, 2], 0.5, [1, -1]), [0, 1, 2, 0, 0, 2, 1, 0], mode="edge"),
+    "Pad of some axes": lambda g, x: g.Pad(x, [1, 0, -1, 2], 0.5, [1, -1]),
+    "Pad of channels last": lambda g, x: g.Pad(x, [0, 1, 2, 0, 0, 2, 1, 0], mode="edge"),
     "SpaceToDepth": lambda g, x: g.SpaceToDepth(x, blocksize=2),
     "DepthToSpace": lambda g, x: g.DepthToSpace(g.Tile(x, [1, 2, 1, 1]), blocksize=2),
     "DepthToSpace, CRD": lambda g, x: g.DepthToSpace(g.Tile(x, [1, 2, 1, 1]), blocksize=2, mode="CRD"),
@@ -134,7 +135,7 @@ AT_OPSETS = {
     "GroupNormalization": (21, lambda g, x: g.GroupNormalization(x, *g.weights(2, 4), num_groups=2)),
     "RMSNormalization": (23, lambda g, x: g.RMSNormalization(x, g.weights(8))),
     "Attention": (23, lambda g, x: g.Attention(x, g.Tanh(x), g.Relu(x), g.weights(6, 6), scale=0.2)),
-    "Attention, with heads to split": (23, lambda g, x: g.Attention(*[tokens(g, x)] * 3, q_num_heads=2, kv_num_heads=2)),
+    "Attention, with heads": (23, lambda g, x: g.Attention(*[tokens(g, x)] * 3, q_num_heads=2, kv_num_heads=2)),
     "Swish": (24, lambda g, x: g.Swish(x, alpha=1.5)),
 }  # fmt: skip
 
@@ -193,7 +194,7 @@ def test_windows(padding, strides, read):
 def test_resizing(method, operation, read):
     assert names(read(lambda g, x: g.Resize(x, "", "", [4, 10], axes=[2, 3], **method)))[0] == operation
     if "align_corners" not in method.values():  # where ONNX Runtime and ONNX's reference differ
-        read(lambda g, x: g.Resize(x, "", [1.0, 1, 0.7, 1.3], **method))
+        read(lambda g, x: g.Resize(x, "", [1.0, 1, 0.72, 1.33], **method))
 
 
 def gelu_by_tanh(g, x):
@@ -212,6 +213,24 @@ def keras_layer_norm(g, x):
     centred = g.Sub(x, mean)
     factor = g.Mul(g.Reciprocal(g.Sqrt(g.Add(g.ReduceMean(g.Mul(centred, centred), [3]), 1e-3))), g.weights(8))
     return g.Add(g.Mul(x, factor), g.Add(g.Mul(g.Neg(mean), factor), g.weights(8)))
+
+
+def newer_keras_layer_norm(g, x):
+    mean = g.ReduceMean(x, [3])
+    centred = g.Sub(x, mean)
+    variance = g.Sub(g.ReduceMean(g.Pow(centred, 2.0), [3]), g.Pow(g.ReduceMean(centred, [3]), 2.0))
+    factor = g.Mul(g.Reciprocal(g.Sqrt(g.Add(g.Max(variance, 0.0), 1e-3))), g.weights(8))
+    return g.Add(g.Mul(g.Sub(x, mean), factor), g.weights(8))
+
+
+def torchs_group_norm(g, x):
+    return g.Reshape(g.InstanceNormalization(g.Reshape(x, [0, 2, -1]), *g.weights(2, 2)), g.Shape(x))
+
+
+def keras_attention(g, x):
+    rows = g.Reshape(x, [-1, 6, 8])
+    scores = g.Reshape(g.MatMul(rows, g.Transpose(rows, perm=[0, 2, 1])), [-1, 4, 6, 6])
+    return g.MatMul(g.Reshape(g.Softmax(g.Mul(scores, 0.1)), [-1, 6, 6]), rows)
 
 
 def attention(g, x, axis=-1):
@@ -240,7 +259,12 @@ FUSED = [
     ("layer_norm", torchs_layer_norm),
     ("layer_norm", keras_layer_norm),
     ("permute layer_norm permute", lambda g, x: torchs_layer_norm(g, x, 1, (4, 1, 1))),
-    ("group_norm", lambda g, x: g.Reshape(g.InstanceNormalization(g.Reshape(x, [0, 2, -1]), *g.weights(2, 2)), g.Shape(x))),
+    ("group_norm", torchs_group_norm),
+    ("layer_norm", newer_keras_layer_norm),
+    ("linear", lambda g, x: g.Add(g.Reshape(g.Gemm(g.Flatten(x, axis=3), g.weights(8, 8)), g.Shape(x)), g.weights(8))),
+    ("linear reshape", lambda g, x: g.Add(g.Reshape(g.MatMul(x, g.weights(8, 6)), [0, 0, 0, 2, 3]), g.weights(2, 3))),
+    ("scaled_dot_product_attention reshape", keras_attention),
+    ("permute max_pool2d permute", lambda g, x: g.ReduceMax(x, [1, 2])),
     ("tanh scaled_dot_product_attention", attention),
     ("sub pad conv2d relu mean sigmoid mul cat reshape linear", keras_block),
     # These only look alike.

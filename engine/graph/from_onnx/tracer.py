@@ -42,22 +42,17 @@ class Tracer:
         self.origin = ""  # for the nodes to come
         self.opset = 0  # of the file
         self._rewrites = rewrites
+        self._made: dict[str, Node] = {}
         self._examples: dict[Node, Argument] = {
             self.input: [torch.empty(count, *shape, dtype=torch.float32, device="meta") for count in (batch, batch + 1)]
         }
 
     def call(self, operation: Callable[..., Argument], *args: Argument, **kwargs: Argument) -> Node:
-        node = Node(operation, args, kwargs, origin=self.origin)
-        first, second = self._examples[node] = [self._run_on_meta(node, side) for side in (0, 1)]
-        if isinstance(first, Tensor):
-            sizes = zip(first.shape, second.shape, strict=True)
-            node.shape = tuple(size if size == other else VARIES for size, other in sizes)
-            node.dtype = first.dtype
-            need(node.shape.count(VARIES) == 1, "it does not keep the images of a batch apart")
-        for rewrite in self._rewrites:
-            if simpler := rewrite(self, node):
-                return simpler
-        return node
+        """A call that was made before gives the same node, so that patterns can tell equal values."""
+        key = repr((operation, tree_map_only((Node, Tensor), lambda value: f"#{id(value)}", (args, kwargs))))
+        if key not in self._made:
+            self._made[key] = self._add(Node(operation, args, kwargs, origin=self.origin))
+        return self._made[key]
 
     def graph(self, output: Node, device: torch.device) -> Graph:
         def move(_: Node, node: Node) -> Node:
@@ -90,6 +85,18 @@ class Tracer:
         sizes[axis] = self.call(aten.sym_size.int, self.input, 0)
         return self.call(aten.expand.default, _for_one_image(tensor, axis - tensor.ndim), sizes)
 
+    def _add(self, node: Node) -> Node:
+        first, second = self._examples[node] = [self._run_on_meta(node, side) for side in (0, 1)]
+        if isinstance(first, Tensor):
+            sizes = zip(first.shape, second.shape, strict=True)
+            node.shape = tuple(size if size == other else VARIES for size, other in sizes)
+            node.dtype = first.dtype
+            need(node.shape.count(VARIES) == 1, "it does not keep the images of a batch apart")
+        for rewrite in self._rewrites:
+            if simpler := rewrite(self, node):
+                return simpler
+        return node
+
     def _batch_axis_after_reshape(self, x: Node, sizes: Sequence[int]) -> int:
         """The batch keeps its place in memory: at an axis of its own if there is one, or else as part of one."""
         before = self.sizes(x)
@@ -101,7 +108,8 @@ class Tracer:
                 return place
         for place, size in enumerate(sizes):
             if size % self.batch == 0 and math.prod(sizes[: place + 1]) > earliest:
-                return place
+                # Rows for a product of matrices: the batch ends the first axis, and does not begin the second.
+                return 0 if len(sizes) == 2 and sizes[0] == earliest * self.batch else place
         raise SpoofError("it does not keep the images of a batch apart")
 
     def _run_on_meta(self, node: Node, side: int) -> Argument:
