@@ -251,6 +251,7 @@ FUSED = [
     ("gelu", lambda g, x: g.Mul(x, g.Mul(0.5, g.Add(1.0, g.Erf(g.Mul(x, 0.5**0.5)))))),
     ("gelu", gelu_by_tanh),
     ("tanh silu", lambda g, x: g.Mul(g.Sigmoid(y := g.Tanh(x)), y)),
+    ("silu mul", lambda g, x: g.Mul(x, g.Mul(g.Sigmoid(x), g.weights(4, 1, 1)))),
     ("hardswish", lambda g, x: g.Mul(x, g.HardSigmoid(x, alpha=1 / 6))),
     ("hardswish", lambda g, x: g.Div(g.Mul(x, g.Clip(g.Add(x, 3.0), 0.0, 6.0)), 6.0)),
     ("hardsigmoid", lambda g, x: g.Mul(g.Min(g.Relu(g.Add(x, 3.0)), 6.0), 1 / 6)),

@@ -39,6 +39,16 @@ def fuse_activation(tracer: Tracer, node: Node) -> Node | None:
         for operation, options in _KNOWN if start is not node else ():
             if torch.allclose(values, operation(_points(), **options), rtol=_ROUNDING, atol=_ROUNDING):
                 return tracer.call(operation, start, **options)
+    return _fuse_past_gain(tracer, node)
+
+
+def _fuse_past_gain(tracer: Tracer, node: Node) -> Node | None:
+    """TensorFlow moves the gain of a batch norm that follows into one factor of the activation."""
+    for first, second in (node.sources, node.sources[::-1]) if node.name == "mul" and len(node.sources) == 2 else ():
+        if second.name == "mul" and isinstance(second.args[1], Tensor):
+            product = tracer.call(aten.mul.Tensor, first, second.args[0])
+            if any(product.operation is operation for operation, _ in _KNOWN):
+                return tracer.call(aten.mul.Tensor, product, second.args[1])
     return None
 
 
