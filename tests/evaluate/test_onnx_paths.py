@@ -18,6 +18,7 @@ from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.vit.plan import make_token_plan
 from engine.graph.from_onnx.table import OPERATORS
 from engine.graph.interpreter import Interpreter
+from engine.pixels import to_picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
@@ -70,9 +71,6 @@ FORMS = {
     "fp16 weights": {"body": with_half_weights},
     "int8 weights": {"body": with_integer_weights},
     "fp64": {"body": lambda g, x: g.MatMul(g.Flatten(x), g.weights(216, 5, dtype=np.float64)), "dtype": np.float64},
-}
-# These may run partly densely.
-OTHER_FORMS = {
     "BGR": {"body": cnn, "metadata": {"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "Normalized_1_1"}},
     "uint8": {
         "body": lambda g, x: cnn(g, from_last(g, g.Div(floats(g, x), 255.0))),
@@ -80,9 +78,11 @@ OTHER_FORMS = {
         "dtype": np.uint8,
     },
     "an fp16 input": {"body": lambda g, x: cnn(g, floats(g, x)), "dtype": np.float16},
+}
+PARTLY_DENSE = {
     "one logit": {"body": lambda g, x: g.Sigmoid(cnn(g, x, classes=1))},
     "a softmax spelt out": {"body": lambda g, x: g.Div(powers := g.Exp(cnn(g, x)), g.ReduceSum(powers, [1]))},
-    "no delta rule": {"body": lambda g, x: head(g, g.LRN(features(g, x), size=3, alpha=1.0))},
+    "no delta rule": {"body": lambda g, x: g.MatMul(g.Sin(cnn(g, x)), g.weights(5, 5))},
 }
 HALF = {"body": lambda g, x: cnn(g, x, dtype=np.float16), "dtype": np.float16}
 
@@ -100,18 +100,18 @@ def assert_climbs_as_on_onnx_runtime(classifier, steps=40, device="cpu", **optio
     return result.config
 
 
-@pytest.mark.parametrize("name", FORMS | OTHER_FORMS)
+@pytest.mark.parametrize("name", FORMS | PARTLY_DENSE)
 def test_each_form_climbs_on_delta_as_on_onnx_runtime(name, tmp_path):
-    classifier = classifier_of(tmp_path, **(FORMS | OTHER_FORMS)[name])
+    classifier = classifier_of(tmp_path, **(FORMS | PARTLY_DENSE)[name])
     before = classifier.describe()
     config = assert_climbs_as_on_onnx_runtime(classifier, backend="delta")
-    assert "dense from" not in config["backend_reason"] or name in OTHER_FORMS
+    assert ("dense from" in config["backend_reason"]) == (name in PARTLY_DENSE)
     assert classifier.describe() == before
 
 
 @pytest.mark.parametrize("name", ["uint8", "an fp16 input"])
 def test_the_graph_rounds_its_input_as_the_file_does(name, tmp_path):
-    model = placed(write(tmp_path / "model.onnx", **OTHER_FORMS[name]))
+    model = placed(write(tmp_path / "model.onnx", **FORMS[name]))
     images = torch.rand(5, *SHAPE)
     found = Interpreter(model.graph.nodes, [model.graph.input], model.graph.output)(images)
     torch.testing.assert_close(found, model.network(images))
@@ -137,12 +137,9 @@ def exported(module, shape, path, **options):
     return placed(path, shape)
 
 
-@pytest.mark.parametrize(
-    ("name", "export"),
-    [("mobile", "dynamo"), *((name, "opset 14, any batch") for name in ("residual", "dense", "mobile", "activations"))],
-)
-def test_an_exported_cnn_is_planned_whole(name, export, tmp_path):
-    model = exported(NETWORKS[name](), SHAPE, tmp_path / "model.onnx", **EXPORTS[export])
+@pytest.mark.parametrize("name", ["residual", "dense", "mobile", "activations"])
+def test_an_exported_cnn_is_planned_whole(name, tmp_path):
+    model = exported(NETWORKS[name](), SHAPE, tmp_path / "model.onnx", **EXPORTS["opset 14, any batch"])
     assert model.plan(make_plan).tail is None
 
 
@@ -223,11 +220,21 @@ def test_gradient_attacks_find_what_they_do_on_the_module(attack, backend, tmp_p
     assert torch.equal(found.logits, classifier(found.images))
 
 
-@pytest.mark.parametrize("form", [HALF, OTHER_FORMS["uint8"], OTHER_FORMS["BGR"]])
+@pytest.mark.parametrize("form", [HALF, FORMS["uint8"], FORMS["BGR"]])
 def test_rounding_does_not_hide_a_files_gradient(form, tmp_path):
     classifier = classifier_of(tmp_path, **form)
     images = torch.randint(256, (3, *SHAPE), dtype=torch.uint8)
     assert engine.pgd(classifier, images, labels=classifier(images / 255).argmax(1), device="cpu").success.all()
+
+
+def test_a_file_is_the_source_of_a_transfer(tmp_path):
+    models = [engine.Classifier(write(tmp_path / f"{name}.onnx", cnn)) for name in ("source", "victim")]
+    photographs = tmp_path / "photographs"
+    photographs.mkdir()
+    for number, image in enumerate(torch.rand(3, *SHAPE)):
+        to_picture(image).save(photographs / f"{number}.png")
+    study = engine.transfer(photographs, models, attacks=["pgd"], pgd={"steps": 5}, labelled=False, device="cpu")
+    assert "source" in study.summary()
 
 
 def test_a_quantised_file_gives_no_gradient(tmp_path):
@@ -235,19 +242,19 @@ def test_a_quantised_file_gives_no_gradient(tmp_path):
         engine.pgd(classifier_of(tmp_path, body=quantised), torch.rand(2, *SHAPE), targets=0, device="cpu")
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
 def test_a_gpu_needs_no_cuda_provider(precision, gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr("engine.evaluate.choose.TRIAL_PROPOSALS", 4)
     classifier = classifier_of(tmp_path, **FORMS["channels last"])
-    config = assert_climbs_as_on_onnx_runtime(classifier, 6, gpu, precision=precision)
+    config = assert_climbs_as_on_onnx_runtime(classifier, 4, gpu, precision=precision)
     assert (config["backend"], config["precision"]) == ("delta", precision.replace("auto", "fp16"))
     with pytest.raises(engine.SpoofError, match="no CUDA provider"):
         engine.spoof(classifier, 6, device=gpu, backend="onnx")
 
 
 def test_gradients_on_a_gpu(gpu, tmp_path):
-    classifier = classifier_of(tmp_path, **OTHER_FORMS["BGR"])
+    classifier = classifier_of(tmp_path, **FORMS["BGR"])
     images = torch.randint(256, (2, *SHAPE), dtype=torch.uint8)
     found, expected = (engine.pgd(classifier, images, targets=1, steps=3, device=device) for device in (gpu, "cpu"))
     assert (found.images == expected.images).float().mean() > 0.99

@@ -117,6 +117,7 @@ CASES = {
     "LayerNormalization": lambda g, x: g.LayerNormalization(x, *g.weights(2, 6, 8), axis=2, epsilon=0.1),
     "InstanceNormalization": lambda g, x: g.InstanceNormalization(x, *g.weights(2, 4)),
     "LRN": lambda g, x: g.LRN(x, size=3, alpha=0.3, beta=0.6, bias=2.0),
+    "Conv of a line": lambda g, x: g.Conv(tokens(g, x), g.weights(2, 24, 3), pads=[2, 1], strides=[2], dilations=[2]),
     "If": branches,
 }  # fmt: skip
 AT_OPSETS = {
@@ -153,7 +154,7 @@ def test_an_operator_of_an_older_or_newer_opset(name, read):
 
 def test_every_operator_has_a_case():
     tested = {word.strip(",") for name in (*CASES, *AT_OPSETS) for word in name.split()}
-    assert OPERATORS.keys() - tested == {"Conv", "MaxPool", "AveragePool"}  # which come next
+    assert OPERATORS.keys() - tested == {"MaxPool", "AveragePool"}  # which come next
 
 
 @pytest.mark.parametrize(

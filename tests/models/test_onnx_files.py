@@ -61,7 +61,8 @@ def test_files_that_cannot_run_get_one_line(tmp_path):
     write_model(tmp_path / "old.onnx", opset=1)
     write_model(tmp_path / "alone.onnx", external=True)
     (tmp_path / "weights.data").unlink()
-    for name in ("text.onnx", "old.onnx", "alone.onnx"):
+    (tmp_path / "cut.onnx").write_bytes(write_model(tmp_path / "cut.onnx").read_bytes()[:900])
+    for name in ("text.onnx", "old.onnx", "alone.onnx", "cut.onnx"):
         with pytest.raises(engine.SpoofError, match=f"cannot load .*{name}") as caught:
             engine.Classifier(tmp_path / name)
         assert "\n" not in str(caught.value)

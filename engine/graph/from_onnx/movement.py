@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...integers import ceil_div
 from ..nodes import VARIES, Argument, Node
+from .layout import TO_FIRST, TO_LAST
 from .table import reads
 from .tracer import Tracer, aten, constant, need, numbers
 
@@ -46,7 +47,7 @@ def squeeze(tracer: Tracer, x: Node, axes: Argument = None) -> Node:
 
 
 @reads("Unsqueeze")
-def _unsqueeze(tracer: Tracer, x: Node, axes: Argument) -> Node:
+def unsqueeze(tracer: Tracer, x: Node, axes: Argument) -> Node:
     sizes = tracer.sizes(x)
     rank = len(sizes) + len(numbers(axes))
     for axis in sorted(axis % rank for axis in numbers(axes)):
@@ -129,9 +130,8 @@ def pad(
     if not any(sides):
         return x
     if rank == 4 and any(amounts.get(1, ())) and not any(amounts.get(3, ())):  # channels last
-        order = (0, 3, 1, 2)
-        moved = pad(tracer, tracer.permute(x, order), pads, value, [order.index(axis) for axis in padded], mode=mode)
-        return tracer.permute(moved, (0, 2, 3, 1))
+        moved = pad(tracer, tracer.permute(x, TO_FIRST), pads, value, [TO_LAST[axis] for axis in padded], mode=mode)
+        return tracer.permute(moved, TO_LAST)
     first = min(rank - 2, *(_image_axis(x, axis) for axis in amounts if any(amounts[axis])))
     listed = [side for axis in range(rank - 1, max(first, 0) - 1, -1) for side in amounts.get(axis, (0, 0))]
     filling = next(iter(numbers(value)), None) if mode == "constant" else None

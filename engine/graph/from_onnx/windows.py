@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ...integers import ceil_div
 from ..nodes import Argument, Node
 from .arithmetic import multiply
-from .movement import pad
+from .movement import pad, squeeze, unsqueeze
 from .table import reads
-from .tracer import Tracer, aten, need
+from .tracer import Tracer, aten, constant, need
 
 
 class _Window(NamedTuple):
@@ -68,12 +69,25 @@ def _padded(tracer: Tracer, x: Node, window: _Window, value: float = 0.0) -> Nod
 def _convolution(
     tracer: Tracer, x: Node, weight: Argument, bias: Argument = None, *, group: int = 1, **geometry: Argument
 ) -> Node:
+    if len(x.shape) == 3:  # along a line, as efficient channel attention does
+        return _convolution_of_line(tracer, x, constant(weight), bias, group, geometry)
     window = _window(tracer, x, **geometry | {"kernel_shape": weight.shape[2:]})
     padding = window.before
     if window._replace(after=window.before).outputs() != window.outputs():
         x = _padded(tracer, x, window)
         padding = [0, 0]
     return tracer.call(aten.conv2d.default, x, weight, bias, window.stride, padding, window.dilation, group)
+
+
+def _convolution_of_line(
+    tracer: Tracer, x: Node, weight: Tensor, bias: Argument, group: int, geometry: dict[str, Argument]
+) -> Node:
+    """As that of a map with one row."""
+    before, after = geometry.get("pads", (0, 0))
+    planar = {name: [1, *geometry.get(name, [1])] for name in ("strides", "dilations")}
+    planar["pads"] = [0, before, 0, after]
+    row = unsqueeze(tracer, x, [2])
+    return squeeze(tracer, _convolution(tracer, row, weight[:, :, None], bias, group=group, **geometry | planar), [2])
 
 
 @reads("MaxPool")
