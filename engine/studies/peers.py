@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..errors import SpoofError
+from ..evaluate.backend import needs_module
 from ..evaluate.job import Job
 from ..evaluate.probe import probe_images
 from ..evaluate.runtimes import DTYPES, CompiledRuntime, EagerRuntime, OnnxRuntime, Runtime
@@ -47,6 +49,8 @@ def passes_of(peer: str, job: Job, precision: str) -> Passes:
         size = min(job.rows, job.dense_batch())
         return {size: plain_loop(job, size)}
     backend = peer.removeprefix("bare-")
+    if backend == "compile" and (refusal := needs_module(job, "torch.compile")):
+        raise SpoofError(refusal)
     one_size = on_gpu or job.batch_size or backend == "compile"
     sizes = [min(usual, job.rows) if on_gpu else usual] if one_size else [max(usual // 2, 1), usual, 2 * usual]
     runtime = _RUNTIMES[backend](job, precision, max(sizes))
