@@ -81,6 +81,7 @@ class PlacedModel:
         counted = 0
         if self.is_module:
             with FlopCounterMode(display=False) as counter:
+                counter.mod_tracker.__exit__()  # its hooks fail on a view of a weight, such as a pool's learned query
                 self.network(self.blank(1))
             self.probe_queries += 1
             counted = counter.get_total_flops() // 2
