@@ -47,13 +47,16 @@ MODELS = {
 }
 
 
-def classifier_of(name):
-    torch.manual_seed(0)
-    model = MODELS[name][0]()
+def randomised(model):
     for weight in model.parameters():  # the libraries start with a head of zeros, or attention that is nearly flat
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5 if len(weight) > 1 else 0.5)
-    return engine.Classifier(model.eval(), (3, 35, 17) if "border" in name else (3, 32, 32), 0.5, 0.3)
+    return model.eval()
+
+
+def classifier_of(name):
+    torch.manual_seed(0)
+    return engine.Classifier(randomised(MODELS[name][0]()), (3, 35, 17) if "border" in name else (3, 32, 32), 0.5, 0.3)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +92,7 @@ def test_bf16_rounds_relative_to_the_difference(vit):
     assert error.norm() < 0.02 * (vit(changed) - vit(image)).norm()
 
 
-@pytest.mark.parametrize("options", [{"qk_norm": True}, {"pre_norm": True}, {"act_layer": "relu"}])
+@pytest.mark.parametrize("options", [{"qk_norm": True}, {"act_layer": "relu"}])
 def test_another_kind_of_block_gets_no_token_plan(options):
     with isolated():
         assert (
@@ -128,14 +131,18 @@ def test_values_that_fp16_cannot_hold_are_refused(vit, gpu):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_estimate_follows_the_true_gain(name):
-    classifier, target = classifier_of(name), torch.tensor([2])
+    assert_estimates_follow_the_gain(PlacedModel(classifier_of(name), CPU))
+
+
+def assert_estimates_follow_the_gain(model):
+    classifier, target = model.classifier, torch.tensor([2])
     image = torch.rand(1, *classifier.input_shape)
     index, value = propose(classifier.input_shape, target.repeat(200), 0, 0)
     changed = image.repeat(200, 1, 1, 1)
     change = value - mutate_(changed, index, value)
     truth = log_odds(classifier(changed), target.repeat(200)) - log_odds(classifier(image), target)
     with isolated():
-        job = Job(PlacedModel(classifier, CPU), 1, 1)
+        job = Job(model, 1, 1)
         screen = TokenScreen(job, job.model.plan(make_token_plan), "fp32")
         screen.begin(1)
         with torch.enable_grad():

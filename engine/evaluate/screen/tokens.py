@@ -16,7 +16,8 @@ from ..job import Job
 from ..probe import TOLERANCE, probe_images, require_close
 from ..protocol import Screen
 from ..runtimes import DTYPES
-from ..vit.plan import Block, Linear, TokenPlan, make_token_plan
+from ..vit.blocks import Block, Linear
+from ..vit.plan import TokenPlan, make_token_plan
 from ..vit.products import Products, has_fast_bf16
 from ..waves import even_wave_size
 
@@ -77,7 +78,8 @@ class TokenScreen(Screen):
         with torch.enable_grad():
             self._tokens = self._plan.embed(images)
             first = self._plan.blocks[0]
-            self._final = self._plan.run(self._tokens, product(first.qkv, first.norm(self._tokens)), product, attend)
+            x = self._plan.enter(self._tokens)
+            self._final = self._plan.run(x, product(first.qkv, first.norm(x)), product, attend)
             return self._plan.logits(self._final)
 
     def adopt(self, score: Tensor, chosen: Tensor, rows: Tensor) -> None:
@@ -103,7 +105,7 @@ class TokenScreen(Screen):
             base_input, base_output = layers[layer]
             return base_output[own] + self._rough(layer, x - base_input[own])
 
-        x = tokens[own] + moved
+        x = self._plan.enter(tokens[own] + moved)
         gain = torch.zeros_like(change)
         for number, block in enumerate(self._plan.blocks):
             cached = Attention(*(next(parts) for _ in Attention._fields))

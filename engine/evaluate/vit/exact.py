@@ -16,7 +16,8 @@ from ..job import Job
 from ..protocol import EditEvaluator
 from ..runtimes import DTYPES, compiled
 from ..waves import fit_dense_wave
-from .plan import Block, Linear, Norm, TokenPlan
+from .blocks import Block, Linear, Norm
+from .plan import TokenPlan
 from .products import Products, plain_product
 
 Journal = dict[Linear, tuple[Tensor, Tensor]]  # each linear layer's input and output
@@ -60,6 +61,7 @@ class _TokenEvaluator(EditEvaluator):
 
     def _first_block(self, tokens: Tensor) -> list[Tensor]:
         block = self._plan.blocks[0]
+        tokens = self._plan.enter(tokens)
         return [tokens.to(self._dtype), plain_product(block.qkv, block.norm(tokens)).to(self._dtype)]
 
     def _write(self, places: tuple[Tensor, ...], values: list[Tensor]) -> None:

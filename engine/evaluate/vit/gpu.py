@@ -1,7 +1,7 @@
 """A vision transformer's differences in fp16, on a GPU.
 
-Linear layers multiply Δ alone, on the vendor's kernels. Each norm, attention and GELU keeps its input for the current
-image. Every tensor has a power-of-two unit that keeps it inside fp16's range.
+Linear layers multiply Δ alone, on the vendor's kernels. Each norm, attention and activation keeps its input for the
+current image. Every tensor has a power-of-two unit that keeps it inside fp16's range.
 """
 
 import math
@@ -13,7 +13,6 @@ from torch import Tensor
 from ...errors import SpoofError
 from ...kernels.climb.advance import Kept
 from ...kernels.delta.activate import activate
-from ...kernels.delta.activation import Activation
 from ...kernels.delta.attention import attend
 from ...kernels.delta.commit import Commit, commit_, list_commits
 from ...kernels.delta.norm import add_and_norm
@@ -23,7 +22,8 @@ from ..job import Job
 from ..probe import extreme_images
 from ..protocol import EditEvaluator
 from ..waves import fit_gpu_wave
-from .plan import Linear, Norm, TokenPlan
+from .blocks import Linear, Norm
+from .plan import TokenPlan
 from .products import plain_product
 
 _PEAK = 2048  # in units: 32 times below fp16's largest value, and its smallest step is finer than fp32's
@@ -31,7 +31,7 @@ _REBUILD_BATCH = 32
 
 
 class _Values(NamedTuple):
-    """One half of a block, for some images: norm, linear layer, attention or GELU, and linear layer."""
+    """One half of a block, for some images: norm, linear layer, attention or activation, and linear layer."""
 
     stream: Tensor
     normed: Tensor
@@ -61,6 +61,7 @@ class HalfTokenEvaluator(EditEvaluator):
         self._plan = plan
         samples = _forward(plan, extreme_images(job))[0]
         kept = sum(half.stream[0].numel() + half.widened[0].numel() for half in samples)
+        kept += 2 * plan.black_tokens.numel() if plan.entry_norm else 0  # the embedded tokens, in fp32
         passing = max(sum(value[0].numel() for value in half) for half in samples)
         self.wave_size, self._depth, self.burst = fit_gpu_wave(
             job, 4 * kept, 2 * kept + 8 * passing, job.model.multiply_adds
@@ -88,6 +89,10 @@ class HalfTokenEvaluator(EditEvaluator):
         if ends.abs().max() >= torch.finfo(torch.float16).max:
             raise SpoofError('the model\'s values on these images overflow fp16: pass precision="fp32"')
         self._final = torch.cat(finals)
+        if self._plan.entry_norm:
+            self._rows = torch.arange(len(images), device=images.device)
+            with arithmetic(images.device):
+                self._tokens = torch.cat([self._plan.embed(part) for part in images.split(_REBUILD_BATCH)])
         return self._plan.logits(self._final)
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
@@ -95,6 +100,11 @@ class HalfTokenEvaluator(EditEvaluator):
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         token, change = self._plan.token_change(index, value - self._canvas.gather(0, index.clamp(min=0)))
+        if norm := self._plan.entry_norm:
+            before = self._tokens[self._rows, token]
+            self._token = token
+            self._changed = before + change
+            change = norm(self._changed) - norm(before)
         depth, rows = index.shape
         unit = self._halves[0].stream_unit
         stream = change.new_zeros((depth * rows, *self._plan.black_tokens.shape), dtype=torch.float16)
@@ -107,8 +117,7 @@ class HalfTokenEvaluator(EditEvaluator):
             stream, widened = _journal(half.stream, depth * rows), _journal(half.widened, depth * rows)
             torch.mm(normed.flatten(0, 1), half.widen, out=widened.flatten(0, 1))
             if number % 2:
-                gelu = Activation("gelu_tanh" if block.approximate == "tanh" else "gelu")
-                mixed = activate(half.widened, widened, gelu, half.mixed_unit, rows)
+                mixed = activate(half.widened, widened, block.activation, half.mixed_unit, rows)
             else:
                 mixed = attend(half.widened, widened, block.heads, block.scale, half.tokens_out, half.mixed_unit, rows)
             branch = mixed @ half.narrow
@@ -120,6 +129,9 @@ class HalfTokenEvaluator(EditEvaluator):
     def commit(self, kept: Kept) -> None:
         commit_(self._commits, kept.depth)
         self._final.copy_(kept.chosen(self._candidates, self._final))
+        if self._plan.entry_norm:
+            place = (self._rows, self._token[kept.depth.clamp(min=0), self._rows])
+            self._tokens[place] = kept.chosen(self._changed, self._tokens[place])
 
 
 def fits_half_kernels(plan: TokenPlan) -> bool:
@@ -137,7 +149,7 @@ def _forward(plan: TokenPlan, images: Tensor) -> tuple[list[_Values], Tensor]:
         return seen[-1]
 
     with arithmetic(images.device):
-        stream = plan.embed(images)
+        stream = plan.enter(plan.embed(images))
         first = plan.blocks[0]
         final = plan.run(stream, product(first.qkv, first.norm(stream)), product)
     halves = []

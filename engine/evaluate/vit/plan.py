@@ -1,67 +1,20 @@
-"""A vision transformer as a patch embedding, a list of blocks and a head, read from its graph.
-
-The graph's arithmetic is matched in order, and its reshaping, which each library does in its own way, is
-taken to be the usual one. The start-up check against the plain model is what confirms that.
-"""
+"""A vision transformer as a patch embedding, a list of blocks and a head, read from its graph."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graph.interpreter import Interpreter, Tail
-from ...graph.nodes import Graph, Node, multiplied_out
+from ...graph.interpreter import Tail
+from ...graph.nodes import VARIES, Graph, Node, multiplied_out
 from ...graph.simplify import with_constants_computed
+from .blocks import Block, Norm, Product
+from .matching import ATTENTION, BLOCK, Steps, Unmatched, read_norm
 
-_LETTERS = {"conv2d": "C", "layer_norm": "N", "linear": "L", "scaled_dot_product_attention": "S", "gelu": "G"}
-_LETTERS |= {"add": "A", "mul": "M"}
-_BLOCK = "N(L|LLL)S(LM?)AN(L)G(LM?)A"
-
-
-@dataclass(eq=False)
-class Linear:
-    weight: Tensor
-    bias: Tensor
-
-
-class Norm(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
-    epsilon: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
-
-
-class Block(NamedTuple):
-    norm: Norm
-    qkv: Linear
-    heads: int
-    scale: float
-    project: Linear
-    second_norm: Norm
-    expand: Linear
-    approximate: str
-    contract: Linear
-
-    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each (batch, heads, tokens, width)."""
-        return tuple(qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind())
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, scale=self.scale)
-
-    def after_attention(self, x: Tensor, attended: Tensor, product: "Product") -> Tensor:
-        x = x + product(self.project, attended.transpose(1, 2).flatten(2))
-        hidden = F.gelu(product(self.expand, self.second_norm(x)), approximate=self.approximate)
-        return x + product(self.contract, hidden)
-
-
-Product = Callable[[Linear, Tensor], Tensor]
+PerChannel = tuple[float, ...] | None
 
 
 @dataclass
@@ -69,6 +22,7 @@ class TokenPlan:
     shape: tuple[int, ...]
     patch_weight: Tensor  # (width, C, patch height, patch width), for the canvas in [0, 1]
     black_tokens: Tensor  # (tokens, width): the embedding of a black canvas
+    entry_norm: Norm | None  # between the embedding and the first block, as in CLIP
     blocks: list[Block]
     head: Callable[[Tensor], Tensor]
     read: int  # the head reads only this many leading tokens
@@ -76,6 +30,10 @@ class TokenPlan:
     def embed(self, images: Tensor) -> Tensor:
         patches = F.conv2d(images, self.patch_weight, stride=self.patch_weight.shape[2:]).flatten(2).mT
         return self.black_tokens + F.pad(patches, (0, 0, len(self.black_tokens) - patches.shape[1], 0))
+
+    def enter(self, tokens: Tensor) -> Tensor:
+        """What the first block gets for these embedded tokens."""
+        return self.entry_norm(tokens) if self.entry_norm else tokens
 
     def token_change(self, index: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """The token that each proposal changes, and by how much."""
@@ -91,7 +49,7 @@ class TokenPlan:
         return token * covered, columns * (change * covered)[..., None]
 
     def run(self, x: Tensor, qkv: Tensor, product: Product, attend: Callable[..., Tensor] = Block.attend) -> Tensor:
-        """The tokens that the head reads, from the embedded ones and the first block's queries, keys and values."""
+        """The tokens that the head reads, from the first block's input and its queries, keys and values."""
         for number, block in enumerate(self.blocks):
             q, k, v = block.split(product(block.qkv, block.norm(x)) if number else qkv)
             if number == len(self.blocks) - 1:
@@ -103,33 +61,86 @@ class TokenPlan:
         return self.head(F.pad(x.float(), (0, 0, 0, len(self.black_tokens) - self.read)))
 
 
-def make_token_plan(graph: Graph, mean: tuple[float, ...] | None, std: tuple[float, ...] | None) -> TokenPlan | None:
-    """None unless the graph is a patch embedding and then pre-norm attention blocks."""
-    if not any(node.name == "scaled_dot_product_attention" for node in graph.nodes):
+def make_token_plan(graph: Graph, mean: PerChannel, std: PerChannel) -> TokenPlan | None:
+    """None unless the graph is a patch embedding and then, mostly, pre-norm attention blocks."""
+    if not re.search(ATTENTION, Steps(graph).letters):
         return None
-    graph = with_constants_computed(graph)
-    varying = {graph.input}  # with the images' values, and not only with their number
-    for node in (graph.input, *graph.nodes):
-        varying.update(graph.readers[node] if node in varying else ())
-    nodes = [node for node in graph.nodes if node in varying and node.name in _LETTERS]
-    letters = "".join(_LETTERS[node.name] for node in nodes)
-    whole = re.match(f"CA*(?P<blocks>(?:{_BLOCK})+)[^S]*$", letters)
+    try:
+        return _read_plan(Steps(with_constants_computed(graph.rewritten(_out_of_place))), mean, std)
+    except Unmatched:
+        return None
+
+
+def _out_of_place(_: Node, node: Node) -> Node:
+    """A screen takes the head's gradient, which `embedding /= embedding.norm()` would not allow."""
+    if node.schema and node.schema.is_mutable:
+        plain = getattr(torch.ops.aten, node.name, None)
+        node.operation = getattr(plain, node.schema.overload_name or "default", node.operation)
+    return node
+
+
+def _read_plan(steps: Steps, mean: PerChannel, std: PerChannel) -> TokenPlan:
+    whole = re.match(f"[^C]*(?P<patches>C)A*(?P<entry>N)?(?P<blocks>(?:{BLOCK})+)", steps.letters)
     if not whole:
-        return None
-    embedding = nodes[0].arguments
+        raise Unmatched
+    patches = steps.nodes[whole.start("patches")]
+    embedding = patches.arguments
+    is_padded = embedding["padding"] != "valid" and any(embedding["padding"])
+    if len(patches.sources) != 1 or is_padded or embedding["groups"] != 1:
+        raise Unmatched
     weight = multiplied_out(embedding["weight"])
-    if tuple(embedding["stride"]) != weight.shape[2:] or any(embedding["padding"]) or embedding["groups"] != 1:
-        return None
-    tokens, last = nodes[whole.start("blocks")].args[0], nodes[whole.end("blocks") - 1]
-    head = Tail(graph, varying.intersection(graph.ancestors(last)))
-    if head.inputs != [last] or not isinstance(tokens, Node):
-        return None
-    shape = graph.input.shape[1:]
+    if tuple(embedding["stride"]) != weight.shape[2:]:
+        raise Unmatched
+    shape = steps.graph.input.shape[1:]
     means, stds = (weight.new_tensor(values or usual).view(-1, 1, 1) for values, usual in ((mean, 0), (std, 1)))
-    embed = Interpreter(graph.ancestors(tokens), [graph.input], tokens)
-    black = embed((-means / stds).expand(2, *shape).contiguous())[0]
-    blocks = [_read_block(match, nodes, graph) for match in re.compile(_BLOCK).finditer(letters, *whole.span("blocks"))]
-    return TokenPlan(shape, weight / stds, black, blocks, head, _tokens_read(head, black))
+
+    def value_on(node: Node, canvas: Tensor) -> Tensor:
+        return steps.value_of(node, {steps.graph.input: (canvas - means) / stds})
+
+    mixing = _channel_mixing(lambda canvas: value_on(patches.args[0], canvas), shape, weight.device)
+    weight = (weight[:, :, None] * mixing[:, :, None, None]).sum(1)
+    first_norm = steps.nodes[whole.start("entry" if whole["entry"] else "blocks")]
+    if len(first_norm.shape) != 3:
+        raise Unmatched
+    black = value_on(first_norm.args[0], weight.new_zeros((1, *shape))).flatten(0, 1).contiguous()
+    entry_norm = read_norm(first_norm) if whole["entry"] else None
+    matches, head = _split_off_head(steps, list(re.compile(BLOCK).finditer(steps.letters, *whole.span("blocks"))))
+    blocks = [steps.block(match) for match in matches]
+    return TokenPlan(shape, weight, black, entry_norm, blocks, head, _tokens_read(head, black))
+
+
+def _channel_mixing(front: Callable[[Tensor], Tensor], shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The matrix by which the steps before the patches, such as a normalisation, map each pixel's channels."""
+    canvas = torch.zeros((1, *shape), device=device)
+    black = front(canvas)
+    if black.shape[2:] != shape[1:]:
+        raise Unmatched
+    colours = torch.eye(shape[0], device=device)[:, :, None, None]
+    mixing = torch.stack([(front(canvas + colour) - black)[0, :, 0, 0] for colour in colours], 1)
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    expected = black + (mixing[:, :, None, None] * noise).sum(1)
+    # Sorted, since where values go is left to the start-up check, like all reshaping.
+    ours, true = (values.flatten(2).sort().values for values in (expected, front(noise[None])))
+    if not (ours - true).abs().max() <= 2e-6 * true.abs().max():
+        raise Unmatched
+    return mixing
+
+
+def _split_off_head(
+    steps: Steps, matches: list[re.Match[str]]
+) -> tuple[list[re.Match[str]], Callable[[Tensor], Tensor]]:
+    """The blocks up to the first whose output the head reads, and all that follows them as a function of it."""
+    attentions = len(re.findall(ATTENTION, steps.letters))
+    for count in range(len(matches), (attentions - 1) // 2, -1):  # the head may have at most half of them
+        last = steps.nodes[matches[count - 1].end() - 1]
+        tail = Tail(steps.graph, steps.varying.intersection(steps.graph.ancestors(last)))
+        if tail.inputs == [last]:
+            break
+    else:
+        raise Unmatched
+    if last.shape[1] == VARIES:  # tokens first, as nn.MultiheadAttention has them by default
+        return matches[:count], lambda tokens: tail(tokens.transpose(0, 1))
+    return matches[:count], tail
 
 
 def _tokens_read(head: Callable[[Tensor], Tensor], tokens: Tensor) -> int:
@@ -138,30 +149,3 @@ def _tokens_read(head: Callable[[Tensor], Tensor], tokens: Tensor) -> int:
         if not head(F.pad(tokens[:count], (0, 0, 0, len(tokens) - count), value=torch.nan)[None]).isnan().any():
             return count
     return len(tokens)
-
-
-def _read_block(match: re.Match[str], nodes: list[Node], graph: Graph) -> Block:
-    projections, project, expand, contract = (nodes[slice(*match.span(group))] for group in (1, 2, 3, 4))
-    attention = nodes[match.end(1)]
-    if len(projections) == 3:  # in the order of the attention's arguments
-        projections = [next(p for p in projections if p in graph.ancestors(arg)) for arg in attention.sources[:3]]
-    parts = [_linear(projection) for projection in projections]
-    qkv = Linear(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
-    _, heads, _, width = attention.shape
-    first = (_norm(nodes[match.start()]), qkv, heads, attention.arguments["scale"] or width**-0.5, _linear(*project))
-    approximate = nodes[match.end(3)].arguments["approximate"]
-    return Block(*first, _norm(nodes[match.start(3) - 1]), _linear(*expand), approximate, _linear(*contract))
-
-
-def _linear(layer: Node, layer_scale: Node | None = None) -> Linear:
-    _, weight, bias = layer.arguments.values()
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    for factor in layer_scale.args if layer_scale else ():
-        if not isinstance(factor, Node):
-            weight = weight * torch.as_tensor(factor).reshape(-1, 1)
-            bias = bias * torch.as_tensor(factor).flatten()
-    return Linear(weight, bias)
-
-
-def _norm(node: Node) -> Norm:
-    return Norm(*(node.arguments[name] for name in ("weight", "bias", "eps")))

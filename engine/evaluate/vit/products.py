@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .plan import Linear
+from .blocks import Linear
 
 
 def has_fast_bf16() -> bool:
