@@ -1,9 +1,12 @@
 """The `spoof` command. Nothing heavy is imported until a subcommand runs."""
 
 import argparse
+import gc
 import logging
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
@@ -11,11 +14,24 @@ from ..errors import SpoofError
 from . import bench, report, reproduce, retrain, run, transfer
 
 COMMANDS = (run, bench, retrain, reproduce, transfer, report)
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SpoofError(f"{message} (see {self.prog} --help)")
+
+
+def program() -> int:
+    """`main` as a process of its own, which may therefore tune its memory."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's: page faults are a third of a pass of VGG-16
+    # Importing torch makes a great many objects that last, and each collection would walk them all.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        return main()
+    finally:
+        gc.freeze()  # so would those at exit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -41,6 +41,7 @@ def execute(given: argparse.Namespace) -> None:
             check_folder(folder, given.overwrite or checkpoint.made_the_result())
             scope.enter_context(checkpoint)
         classifier = Classifier(**classifier_options(given))
+        classifier.just_probed = True
         options = attack_options(given, given.attack, classifier.input_shape[0])
         options |= run_options(given) | {"seed": given.seed, "checkpoint": checkpoint, "distributed": workers.count > 1}
         result = run_whole(given.attack, classifier, **options)

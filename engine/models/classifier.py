@@ -41,6 +41,8 @@ class Classifier:
     `output` picks the scores among several outputs, and `outputs` says what kind of scores they are.
     """
 
+    just_probed = False  # set by a command, in which nothing can change the model before its first attack
+
     def __init__(
         self,
         model: "Model | Loaded",
@@ -287,7 +289,9 @@ def as_classifier(model: Model) -> Classifier:
     """For the model as it is at this call."""
     if not isinstance(model, Classifier):
         return Classifier(model)
-    model.refresh()
+    if not model.just_probed:
+        model.refresh()
+    model.just_probed = False
     return model
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import json
 import sys
 import unittest.mock
@@ -20,6 +21,7 @@ from .factory import call_factory, is_classifier
 from .onnx import OnnxModel
 from .published import IMAGENET_MEAN, IMAGENET_STD, BlueFirst, Facts, facts_of_weights, torchvision_facts
 from .saved import MODEL_FILE, read_model
+from .undrawn import built_undrawn
 from .unpickling import read_checkpoint
 from .weights import load_weights
 
@@ -154,7 +156,7 @@ def _torchvision(architecture: str, variant: str, pretrained: bool, head: dict[s
         file = _downloaded(chosen.url)
     # torchvision's own reader would unpickle anything. A mock's `return_value` would keep the tensors alive.
     with unittest.mock.patch.object(chosen, "get_state_dict", side_effect=lambda **_: read_checkpoint(file)):
-        model = models.get_model(architecture, weights=chosen)
+        model = built_undrawn(lambda: models.get_model(architecture, weights=chosen))
     return Loaded(model, f"{architecture}:{chosen.name}", facts_of_weights(chosen))
 
 
@@ -171,7 +173,8 @@ def _downloaded(url: str) -> Path:
 def _from_config(config: Path, name: str, source: str, pretrained: bool, head: dict[str, int]) -> Any:
     with _failing_as(SpoofError, f"cannot load {name} as an image classifier"):
         if "architecture" in json.loads(config.read_bytes()):
-            return require("timm", "hub").create_model(f"{source}:{name}", pretrained=pretrained, **head)
+            create = functools.partial(require("timm", "hub").create_model, f"{source}:{name}", pretrained, **head)
+            return built_undrawn(create) if pretrained else create()
         return _transformers_model(name, pretrained, head)
 
 
