@@ -31,7 +31,7 @@ def program() -> int:
     try:
         return main()
     finally:
-        gc.freeze()  # so would those at exit
+        gc.disable()  # spares one at exit. After `gc.freeze`, which spares all, nanobind would report leaks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
