@@ -14,7 +14,6 @@ from ..errors import SpoofError
 from . import bench, report, reproduce, retrain, run, transfer
 
 COMMANDS = (run, bench, retrain, reproduce, transfer, report)
-_OBJECTS_PER_COLLECTION = 200_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,12 +25,10 @@ def program() -> int:
     """`main` as a process of its own, which may therefore tune its memory."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's: page faults are a third of a pass of VGG-16
-    # Importing torch makes a great many objects that last, and each collection would walk them all.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         return main()
     finally:
-        gc.disable()  # spares one at exit. After `gc.freeze`, which spares all, nanobind would report leaks
+        gc.disable()  # spares a collection at exit. After `gc.freeze`, nanobind would report leaks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

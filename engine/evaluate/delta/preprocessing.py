@@ -1,7 +1,7 @@
 """Whatever stands before the network: it turns a change of one canvas value into a small box of changes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,23 @@ from torch import Tensor
 from ...graph.interpreter import Interpreter
 from ...graph.nodes import Graph, Node
 from .no_rule import NoRule
-from .steps import Call, Reach, Step, step_for
+from .steps import Call, Reach, Read, Step, step_for
 
 _LARGEST_BOX = 2**14  # values
+
+
+class _Reader:
+    """Gives a node's values at an index, from those of the `leaves`."""
+
+    def __init__(self, steps: dict[Node, Step], leaves: Collection[Node], read_leaf: Read) -> None:
+        self._steps, self._leaves, self._read_leaf = steps, leaves, read_leaf
+        self._done: dict[tuple[Node, int], tuple[Tensor, Tensor]] = {}  # with the index, lest its id be used again
+
+    def __call__(self, node: Node, index: Tensor) -> Tensor:
+        if (node, id(index)) not in self._done:
+            values = self._read_leaf(node, index) if node in self._leaves else self._steps[node].at(index, self)
+            self._done[node, id(index)] = values, index
+        return self._done[node, id(index)][0]
 
 
 class Preprocessing:
@@ -23,7 +37,8 @@ class Preprocessing:
         self._canvas, self._output = graph.input, graph.output
         self.whole = Interpreter(graph.nodes, [graph.input], graph.output)
         self._steps: dict[Node, Step] = {}
-        self.windows = _windows_of(self._find_steps(graph), graph.output.shape[1:], graph.input.shape[2:])
+        reaches = self._find_steps(graph)
+        self.windows = _windows_of(reaches[graph.output], graph.output.shape[1:], graph.input.shape[2:])
         channels, height, width = graph.output.shape[1:]
         self.box = (channels, *(max(int(np.diff(window).max()), 1) for window in self.windows))
         if math.prod(self.box) > _LARGEST_BOX:
@@ -33,10 +48,9 @@ class Preprocessing:
         # For each canvas row, and for each column, its part of the box's indices.
         self._by_row = (channel[:, None] * height + (tops + down).clamp(max=height - 1)[:, None]) * width
         self._by_column = (lefts + across).clamp(max=width - 1)
-        on_whole = {n for node, step in self._steps.items() if not step.is_exact for n in graph.ancestors(node)}
+        on_whole = {before for node in reaches.keys() - {graph.input, *self._steps} for before in graph.ancestors(node)}
         read = {graph.output, *(source for node in self._steps.keys() - on_whole for source in Call(node, {}).sources)}
-        self._leaves = [node for node in (graph.input, *graph.nodes) if node in on_whole and node in read]
-        self._leaves = [node for node in self._leaves if node is graph.input or node in self._steps]
+        self._leaves = [node for node in reaches if node in on_whole and node in read]
         self.runs_whole_images = bool(on_whole)
         listed = Node(lambda *leaves: leaves, tuple(self._leaves))
         self._whole_leaves = Interpreter([*(n for n in graph.nodes if n in on_whole), listed], [graph.input], listed)
@@ -58,7 +72,7 @@ class Preprocessing:
                 places = places.view(*index.shape, -1)
                 return flat[rows, places].where(places != place[..., None], written[..., None]).flatten()
 
-            return self._values_at(box.flatten(), [self._canvas], canvas_at)
+            return _Reader(self._steps, [self._canvas], canvas_at)(self._output, box.flatten())
 
         if self.runs_whole_images:
             before = self._leaves_of(canvases)
@@ -73,7 +87,7 @@ class Preprocessing:
             def leaf_at(node: Node, places: Tensor) -> Tensor:
                 return leaves[node].gather(1, places.view(len(canvases), -1)).flatten()
 
-            return self._values_at(box.flatten(), list(leaves), leaf_at)
+            return _Reader(self._steps, leaves, leaf_at)(self._output, box.flatten())
 
         changed = canvases.flatten(1).scatter(1, place[:, None], value[:, None]).view_as(canvases)
         return side(self._leaves_of(changed)) - side(before)
@@ -82,20 +96,8 @@ class Preprocessing:
         leaves = dict(zip(self._leaves, self._whole_leaves(canvases), strict=True)) | {self._canvas: canvases}
         return {node: value.reshape(len(canvases), -1) for node, value in leaves.items()}
 
-    def _values_at(self, index: Tensor, leaves: list[Node], leaf_at: Callable[[Node, Tensor], Tensor]) -> Tensor:
-        done: dict[tuple[Node, int], tuple[Tensor, Tensor]] = {}  # with the index, so that its id is not used again
-
-        def read(node: Node, places: Tensor) -> Tensor:
-            if (node, id(places)) not in done:
-                values = leaf_at(node, places) if node in leaves else self._steps[node].at(places, read)
-                done[node, id(places)] = values, places
-            return done[node, id(places)][0]
-
-        values = read(self._output, index)
-        done.clear()  # `read` refers to itself, so only the collector would free these
-        return values
-
-    def _find_steps(self, graph: Graph) -> Reach:
+    def _find_steps(self, graph: Graph) -> dict[Node, Reach]:
+        """Keep those that can be computed on a box, and return the reach of every tensor."""
         generator = torch.Generator().manual_seed(0)
         channels, height, width = graph.input.shape[1:]
         values = {
@@ -112,11 +114,13 @@ class Preprocessing:
             elif not graph.gives_several(node):
                 call = Call(node, known)
                 values[node] = call(values)
-                self._steps[node] = step_for(call, values, generator)
-                reaches[node] = self._steps[node].reach(reaches)
+                step = step_for(call, values, generator)
+                reaches[node] = step.reach(reaches)
+                if isinstance(step, Step) and step.is_exact:
+                    self._steps[node] = step
         if values[graph.output].shape[0] != 1:
             raise NoRule
-        return reaches[graph.output]
+        return reaches
 
     def _check(self, graph: Graph) -> None:
         """The steps were found on one image, so see that they hold for a batch."""

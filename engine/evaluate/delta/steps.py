@@ -153,19 +153,14 @@ class AlongAxis(Step):
         return lines.expand(-1, -1, self._results, -1).flatten(1)
 
 
-class Filter(Step):
+class Filter:
     """A resizing, a blur or the like. It is run on whole images, since no other order of its sums rounds alike."""
-
-    is_exact = False
 
     def __init__(self, call: Call, samples: Mapping[Node, Tensor]) -> None:
         if not call.node.name.startswith(_FILTERS + _PRODUCTS) or len(samples) != 1:
             raise NoRule
         self._call = call
         ((self._source, self._sample),) = samples.items()
-
-    def at(self, index: Tensor, read: Read) -> Tensor:
-        raise NotImplementedError
 
     def reach(self, reaches: Mapping[Node, Reach]) -> Reach:
         """Sets to NaN what depends on each canvas row or column in turn."""
@@ -180,7 +175,7 @@ class Filter(Step):
         return torch.cat(bounds)
 
 
-def step_for(call: Call, values: Mapping[Node, Tensor], generator: torch.Generator) -> Step:
+def step_for(call: Call, values: Mapping[Node, Tensor], generator: torch.Generator) -> Step | Filter:
     """`values` are those of its sources for some image. They give only shapes, types and the range of integers."""
     samples = {source: _noise_like(values[source], generator) for source in call.sources}
     result = call(samples)
