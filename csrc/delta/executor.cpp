@@ -78,7 +78,7 @@ void DeltaExecutor::pack_convolution(Stage& stage, const float* weights) {
     for (int column = 0; column < stage.padded(); column += step) {
         const int columns = std::min(step, stage.padded() - column);
         const int last = std::min(column + columns, stage.channels) - 1;
-        const int first_row = column / outputs * inputs / CUT * CUT;
+        const int first_row = std::min(column, last) / outputs * inputs / CUT * CUT;  // a panel may be all padding
         const int rows = round_up((last / outputs + 1) * inputs, CUT) - first_row;
         stage.panels.push_back({column, columns, first_row, rows, size});
         size += size_t(taps) * rows * columns;

@@ -10,7 +10,7 @@ from .nodes import CONVOLUTION, LINEAR, Argument, Graph, Node, ScaledWeight, mul
 
 
 def folded(graph: Graph) -> Graph:
-    """Each batch norm that alone reads a convolution becomes part of it."""
+    """Each batch norm that alone reads a convolution becomes part of it. It also runs in any memory layout."""
 
     def fold(node: Node, norm: Node) -> Argument:
         if node.name != "batch_norm" or len(graph.readers.get(node.args[0], ())) != 1:
@@ -26,7 +26,13 @@ def folded(graph: Graph) -> Graph:
         convolution.args = (source, ScaledWeight(weight, scale.detach()), bias.detach(), *convolution.args[3:])
         return convolution
 
-    return graph.rewritten(fold)
+    return graph.rewritten(lambda node, copy: fold(node, _without_view(copy)))
+
+
+def _without_view(node: Node) -> Node:
+    if node.operation in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        node.operation = torch.ops.aten.reshape.default
+    return node
 
 
 def with_constants_computed(graph: Graph) -> Graph:
@@ -47,8 +53,6 @@ def prepared(graph: Graph, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     def prepare(_: Node, node: Node) -> Node:
         if node.operation in (CONVOLUTION, LINEAR):
             node.args = (node.args[0], *map(converted, node.args[1:]))
-        elif node.operation is torch.ops.aten.view.default:  # a channels-last map cannot always be viewed
-            node.operation = torch.ops.aten.reshape.default
         return node
 
     ready = graph.rewritten(prepare)

@@ -15,6 +15,7 @@ from torch import nn
 import engine
 from benches.fidelity import measure_lost_gain, slice_drifts
 from engine import _native
+from engine.evaluate.delta.cpu import reads_lists
 from engine.evaluate.delta.evaluator import DeltaEvaluator
 from engine.evaluate.delta.plan import Kind
 from engine.evaluate.delta.planner import make_plan
@@ -153,6 +154,7 @@ def edit_after_sharing(x, conv):
         lambda x, conv: (y := conv(x).chunk(3, 1))[0].relu() * y[2] + y[1].sin(),
         lambda x, conv: (y := conv(x))[:, :3].relu() + y[:, 3:, :, :].flip(2),
         lambda x, conv: (y := conv(x)).view(-1, 2, 7, 6).relu().view(y.shape),  # the batch axis takes in channels
+        lambda x, conv: F.softplus(conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).view(x.size(0), -1),
         lambda x, conv: conv(x).flatten(2).mT.relu()[:, 5],
     ],
 )
@@ -227,4 +229,13 @@ def test_the_summary_names_the_layer_that_ends_the_savings(layer, told):
 def test_architectures_that_permute_split_and_shuffle_need_no_dense_tail(name):
     job, plan = planned(lively(torchvision.models.get_model(name)), (3, 67, 64))
     assert plan.tail is None
+    assert_follows_the_model(job, DeltaEvaluator(job, plan, "fp32"), rounds=2)
+
+
+@pytest.mark.parametrize("instructions", _native.instruction_sets())
+@pytest.mark.parametrize("outputs", [1, 7, 17, 50, 130])
+def test_dense_products_of_any_width(outputs, instructions, monkeypatch):
+    monkeypatch.setenv("SPOOF_SIMD", instructions)
+    job, plan = planned(with_head(SHAPE, nn.Conv2d(3, 133, 2), nn.GELU(), nn.Conv2d(133, outputs, 3, 2, 1)), SHAPE)
+    assert not reads_lists(plan, plan.stages[2])
     assert_follows_the_model(job, DeltaEvaluator(job, plan, "fp32"), rounds=2)

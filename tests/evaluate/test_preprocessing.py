@@ -33,6 +33,21 @@ def masked_corner(x):
     return x
 
 
+def spreading(x):
+    for _ in range(4):
+        x = torch.stack([x.roll(step, axis) for axis in (2, 3) for step in (-1, 1)], 1).median(1)[0].maximum(x)
+    return x
+
+
+def filled_in_place(x):
+    return torch.zeros(x.shape, dtype=x.dtype).masked_fill_(x > 0.5, 1).add_(x)
+
+
+def resized_as_bytes(x):
+    levels = (x.clamp(0, 1) * 255).round().to(torch.uint8)
+    return F.interpolate(levels, (16, 15), mode="bilinear").to(x) / 255
+
+
 def table_lookup(x):
     return torch.linspace(0, 1, 16, device=x.device).sqrt()[(x.clamp(0, 1) * 15).long()].to(x)
 
@@ -64,6 +79,9 @@ WRAPPERS = {
     "antialiased": (lambda x: F.interpolate(x, (10, 9), mode="bicubic", antialias=True), (3, 4, 4), True),
     "blur, then median": (lambda x: median(gaussian_blur(x, [3, 3])), (3, 5, 5), True),
     "unsharp": (lambda x: (2 * x - F.avg_pool2d(x, 3, 1, 1)).sin(), (3, 3, 3), True),
+    "filled in place": (filled_in_place, (3, 1, 1), False),
+    "resized as bytes": (resized_as_bytes, (3, 2, 2), True),
+    "many branches": (lambda x: spreading(F.pad(x, [4] * 4))[..., 4:-4, 4:-4], (3, 9, 9), True),
     "pixels folded": (lambda x: F.pixel_unshuffle(x, 2), (12, 1, 1), False),
 }
 
@@ -122,3 +140,26 @@ def test_a_change_that_is_absorbed_is_never_accepted(wrapper):
 def test_what_is_not_local_is_still_right(wrapper):
     job, plan = planned(behind(wrapper), SHAPE)
     assert_follows_the_model(job, DeltaEvaluator(job, plan, "fp32"))
+
+
+def pooled_with_the_batch_second(x):
+    return x + (F.avg_pool2d(x.transpose(0, 1), 3, 1, 1) > 0.15).to(x).transpose(0, 1)
+
+
+def two_values_raised(x):
+    flat = x.flatten(1)
+    return flat.index_add(1, torch.tensor([5000, 5001]), flat[:, :2] * 0 + 0.5).view_as(x).clamp(0, 1).square()
+
+
+@pytest.mark.parametrize("wrapper", [pooled_with_the_batch_second, two_values_raised])
+def test_what_only_looks_like_a_known_form_is_not_taken_for_it(wrapper):
+    shape = (3, 96, 96)
+    _, plan = planned(with_head(shape, Apply(wrapper), nn.Conv2d(3, 16, 8, 8)), shape)
+    assert plan.preprocessing is None
+    assert plan.tail_start.name in ("avg_pool2d", "index_add")
+
+
+def test_a_narrow_networks_own_layers_are_no_preprocessing():
+    layers = (nn.Conv2d(3, 8, 3), nn.Softplus(), nn.Conv2d(8, 8, 3), nn.Softplus())
+    _, plan = planned(with_head(SHAPE, *layers), SHAPE)
+    assert (plan.preprocessing, plan.tail_start.name) == (None, "softplus")

@@ -2,4 +2,4 @@
 
 
 class NoRule(Exception):
-    """This use of the operation has no delta rule. Raised before any stage is changed."""
+    """This use of the operation has no delta rule. Raised before any stage is changed, perhaps with its node."""

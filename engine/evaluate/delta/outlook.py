@@ -2,22 +2,15 @@
 
 import math
 
+from ...graph.nodes import Node
 from .cpu import reads_lists
 from .plan import Kind, Plan
 
 NON_ZERO = 0.3  # about this share of a window's values get through a ReLU
 _SLOWER = 1.4  # than a tuned matrix product: lists, depthwise kernels and a dense tail
 _MOST = 0.8  # of the work: a plan that has a window for this much needs no excuse
-_STATISTICS = "its statistics span the map, so one pixel changes every value: batch norm would not"
 _GATE = "its gate reads the whole map, so only a network without such gates would gain"
 _ONLY_ZEROS = "from there only zeros save work, so ReLU, or larger images, would help"
-_ADVICE = {
-    **dict.fromkeys(("group_norm", "instance_norm", "var", "std", "var_mean", "amax", "amin"), _STATISTICS),
-    **dict.fromkeys(
-        ("scaled_dot_product_attention", "matmul", "bmm", "softmax"),
-        "attention mixes all positions, and only a plain vision transformer has a plan for that",
-    ),
-}
 
 
 def values_in_flight(plan: Plan) -> float:
@@ -42,11 +35,8 @@ def limit_of(plan: Plan) -> str:
     stages = list(enumerate(plan.stages))
     if plan.tail_start:
         covered = 1 - plan.tail_multiply_adds / total
-        advice = _ADVICE.get(
-            plan.tail_start.name, "it has no rule in this form, so an equal layer that has one would help"
-        )
         ending = f"dense from {plan.tail_start.title} on, after {covered:.0%} of the work"
-        return ending if covered >= _MOST else f"{ending}: {advice}"
+        return ending if covered >= _MOST else f"{ending}: {_advice_on(plan.tail_start)}"
     for number, stage in stages:
         area = math.prod(stage.shape[1:])
         if area > 1 and plan.mean_positions(number) == area and stage.origin:
@@ -57,3 +47,13 @@ def limit_of(plan: Plan) -> str:
             advice = _GATE if gated else _ONLY_ZEROS
             return f"a change fills the map at {stage.origin.title}, after {covered:.0%} of the work: {advice}"
     return ""
+
+
+def _advice_on(node: Node) -> str:
+    if node.name == "scaled_dot_product_attention" or (node.name in ("matmul", "bmm") and len(node.sources) > 1):
+        return "attention mixes all positions, and only a plain vision transformer has a plan for that"
+    source = node.sources[0].shape if node.sources else ()
+    pools = "dim" in node.arguments and len(source) == 4 and math.prod(node.shape[1:]) <= source[1]
+    if pools or node.name in ("group_norm", "instance_norm") or len(node.arguments.get("normalized_shape", ())) > 1:
+        return "its statistics span the map, so one pixel changes every value: batch norm would not"
+    return "it has no rule in this form, so an equal layer that has one would help"

@@ -1,6 +1,5 @@
 """From a graph to a plan. It knows operations, never models."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...graph.interpreter import Interpreter, Tail
-from ...graph.nodes import VARIES, Graph, Node
+from ...graph.nodes import VARIES, Graph, Node, ScaledWeight
 from ...graph.simplify import with_constants_computed
 from .builder import Builder, Map, View
 from .layouts import channels_first, channels_last, last_axis_view, moved, simplest
@@ -32,15 +31,27 @@ def make_plan(graph: Graph, mean: PerChannel, std: PerChannel) -> Plan:
     planners = [_Planner(graph, graph.input, mean, std)]
     # While the rules stop at something that is still an image, start again after it.
     for node in graph.nodes:
-        if node.name == "conv2d" and node.sources and not _is_image(node.sources[0]):
+        if _is_layer(node):
             break
         is_unplanned_image = _is_image(node) and not graph.gives_several(node) and not planners[-1].reaches(node)
         if is_unplanned_image and graph.passes_through(node):
             planners.append(_Planner(graph, node, None, None))
+    obstacles: list[Node] = []
     for planner in reversed(planners[1:]):
-        with contextlib.suppress(NoRule):
+        try:
             return planner.plan(Preprocessing(_from_canvas(graph, planner.start, mean, std)))
-    return planners[0].plan(None)
+        except NoRule as refusal:
+            obstacles += refusal.args
+    plan = planners[0].plan(None)
+    return dataclasses.replace(plan, tail_start=obstacles[0]) if obstacles and plan.tail else plan
+
+
+def _is_layer(node: Node) -> bool:
+    """Whether it is a convolution of the network's own. A blur takes channels alone, and a recolouring pixels."""
+    if node.name != "conv2d" or node.sources != [node.args[0]]:
+        return False
+    weight = node.args[1].weight if isinstance(node.args[1], ScaledWeight) else node.args[1]
+    return not _is_image(node.sources[0]) or (weight.shape[1] > 1 and weight[0, 0].numel() > 1)
 
 
 def _is_image(node: Node) -> bool:

@@ -14,17 +14,27 @@ from .no_rule import NoRule
 from .steps import Call, Reach, Read, Step, step_for
 
 _LARGEST_BOX = 2**14  # values
+# For one proposal. Each way through a graph is read apart, so one that branches often is cheaper on whole images.
+_MOST_READS, _MOST_VALUES_READ = 400, 2**18
+
+
+class _TooManyReads(Exception):
+    pass
 
 
 class _Reader:
     """Gives a node's values at an index, from those of the `leaves`."""
 
-    def __init__(self, steps: dict[Node, Step], leaves: Collection[Node], read_leaf: Read) -> None:
+    def __init__(self, steps: dict[Node, Step], leaves: Collection[Node], read_leaf: Read, slots: int) -> None:
         self._steps, self._leaves, self._read_leaf = steps, leaves, read_leaf
+        self._values_left = slots * _MOST_VALUES_READ
         self._done: dict[tuple[Node, int], tuple[Tensor, Tensor]] = {}  # with the index, lest its id be used again
 
     def __call__(self, node: Node, index: Tensor) -> Tensor:
         if (node, id(index)) not in self._done:
+            self._values_left -= len(index)
+            if self._values_left < 0 or len(self._done) > _MOST_READS:
+                raise _TooManyReads
             values = self._read_leaf(node, index) if node in self._leaves else self._steps[node].at(index, self)
             self._done[node, id(index)] = values, index
         return self._done[node, id(index)][0]
@@ -48,9 +58,16 @@ class Preprocessing:
         # For each canvas row, and for each column, its part of the box's indices.
         self._by_row = (channel[:, None] * height + (tops + down).clamp(max=height - 1)[:, None]) * width
         self._by_column = (lefts + across).clamp(max=width - 1)
-        on_whole = {before for node in reaches.keys() - {graph.input, *self._steps} for before in graph.ancestors(node)}
+        try:
+            self._run_on_whole_images(graph, reaches, reaches.keys() - {graph.input, *self._steps})
+        except _TooManyReads:
+            self._run_on_whole_images(graph, reaches, [graph.output])
+
+    def _run_on_whole_images(self, graph: Graph, tensors: Collection[Node], nodes: Collection[Node]) -> None:
+        """These nodes, and all that they need. The leaves are those of them that the steps on a box read."""
+        on_whole = {before for node in nodes for before in graph.ancestors(node)}
         read = {graph.output, *(source for node in self._steps.keys() - on_whole for source in Call(node, {}).sources)}
-        self._leaves = [node for node in reaches if node in on_whole and node in read]
+        self._leaves = [node for node in tensors if node in on_whole and node in read]
         self.runs_whole_images = bool(on_whole)
         listed = Node(lambda *leaves: leaves, tuple(self._leaves))
         self._whole_leaves = Interpreter([*(n for n in graph.nodes if n in on_whole), listed], [graph.input], listed)
@@ -72,7 +89,7 @@ class Preprocessing:
                 places = places.view(*index.shape, -1)
                 return flat[rows, places].where(places != place[..., None], written[..., None]).flatten()
 
-            return _Reader(self._steps, [self._canvas], canvas_at)(self._output, box.flatten())
+            return _Reader(self._steps, [self._canvas], canvas_at, index.numel())(self._output, box.flatten())
 
         if self.runs_whole_images:
             before = self._leaves_of(canvases)
@@ -87,7 +104,7 @@ class Preprocessing:
             def leaf_at(node: Node, places: Tensor) -> Tensor:
                 return leaves[node].gather(1, places.view(len(canvases), -1)).flatten()
 
-            return _Reader(self._steps, leaves, leaf_at)(self._output, box.flatten())
+            return _Reader(self._steps, leaves, leaf_at, len(canvases))(self._output, box.flatten())
 
         changed = canvases.flatten(1).scatter(1, place[:, None], value[:, None]).view_as(canvases)
         return side(self._leaves_of(changed)) - side(before)
@@ -126,6 +143,10 @@ class Preprocessing:
         """The steps were found on one image, so see that they hold for a batch."""
         generator = torch.Generator().manual_seed(1)
         canvases = torch.rand(3, *graph.input.shape[1:], generator=generator, device="cpu").to(graph.device)
+        together = self._leaves_of(canvases)
+        for node, alone in self._leaves_of(canvases[1:2]).items():
+            if not torch.allclose(together[node][1:2].float(), alone.float(), 1e-4, 1e-5, equal_nan=True):
+                raise NoRule(node)  # its first axis is not the batch
         index = torch.randint(canvases[0].numel(), (3,), generator=generator, device="cpu").to(graph.device)
         value = 1 - canvases.flatten(1).gather(1, index[:, None]).round()
         changed = canvases.flatten(1).scatter(1, index[:, None], value).view_as(canvases)

@@ -22,7 +22,7 @@ Read = Callable[[Node, Tensor], Tensor]  # a source's values at an index
 # For each element: the first canvas row that it depends on, minus the last, and the same for columns. ∞ if none.
 Reach = Tensor
 
-_SAMPLE = 4096  # elements on which a form is tested
+_SAMPLE = 4096  # elements on which an operation along an axis is tested; the other forms are tested on all
 _LONGEST_AXIS = 128
 # Through these, a NaN reaches every element that depends on it.
 _FILTERS = ("conv", "upsample", "_upsample", "avg_pool", "adaptive_avg", "max_pool2d", "grid_sampler")
@@ -46,11 +46,11 @@ class Call:
         edits = bool(node.schema and node.schema.is_mutable)
 
         def given(name: str, value: Argument) -> Argument:
-            if isinstance(value, Node) and value in values:
-                return values[value].clone() if edits else values[value]
+            varies = isinstance(value, Node) and value in values
             value = tree_map_only(Node, lambda part: values.get(part, self._known.get(part)), value)
             value = tree_map_only(ScaledWeight, multiplied_out, value)
-            return change(name, value) if change else value
+            value = change(name, value) if change and not varies else value
+            return value.clone() if edits and isinstance(value, Tensor) else value
 
         args = map(given, node.arguments, node.args)
         result = node.operation(*args, **{name: given(name, value) for name, value in node.kwargs.items()})
@@ -158,16 +158,17 @@ class Filter:
 
     def __init__(self, call: Call, samples: Mapping[Node, Tensor]) -> None:
         if not call.node.name.startswith(_FILTERS + _PRODUCTS) or len(samples) != 1:
-            raise NoRule
+            raise NoRule(call.node)
         self._call = call
-        ((self._source, self._sample),) = samples.items()
+        ((self._source, sample),) = samples.items()
+        self._sample = sample if sample.is_floating_point() else sample.float()
 
     def reach(self, reaches: Mapping[Node, Reach]) -> Reach:
         """Sets to NaN what depends on each canvas row or column in turn."""
         bounds = []
         for first, minus_last in reaches[self._source].view(2, 2, *self._sample.shape):
-            found = self._call({self._source: self._sample}).new_full((2, 1), math.inf)
-            for line in range(int(first.min()), 1 - int(minus_last.min())):
+            found = first.new_full((2, self._call({self._source: self._sample}).numel()), math.inf)
+            for line in range(int(first.min()), 1 - int(minus_last.min())) if first.isfinite().any() else ():
                 marked = self._sample.masked_fill((first <= line) & (minus_last <= -line), math.nan)
                 reached = self._call({self._source: marked}).flatten().isnan()
                 found = found.minimum(found.new_tensor([[line], [-line]]).where(reached, math.inf))
@@ -179,13 +180,14 @@ def step_for(call: Call, values: Mapping[Node, Tensor], generator: torch.Generat
     """`values` are those of its sources for some image. They give only shapes, types and the range of integers."""
     samples = {source: _noise_like(values[source], generator) for source in call.sources}
     result = call(samples)
-    index = torch.randint(result.numel(), (_SAMPLE,), generator=generator, device="cpu").to(result.device)
-    expected = result.flatten()[index]
+    shuffled = torch.randperm(result.numel(), generator=generator, device="cpu").to(result.device)
     # A constant that was taken for an element, or the reverse, shows on other values.
     others = {source: _noise_like(values[source], generator) for source in call.sources}
     for form in (Elementwise, Lookup, Rearrangement, AlongAxis):
         with contextlib.suppress(NoRule, RuntimeError, LookupError, TypeError, ValueError):
             step = form(call, others, call(others))
+            index = shuffled[:_SAMPLE] if form is AlongAxis else shuffled
+            expected = result.flatten()[index]
             found = step.at(index, lambda source, places: samples[source].flatten()[places])
             if found.shape == expected.shape and torch.allclose(found, expected, 1e-5, 1e-7, equal_nan=True):
                 step.is_exact = form is not AlongAxis or found.equal(expected)
