@@ -99,7 +99,11 @@ def through_the_command(model: list[str], steps: int, folder: Path) -> dict[str,
 
 def measure(classifier: engine.Classifier, name: str | None, given: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        file = exported(classifier, Path(scratch))
+        try:
+            file = exported(classifier, Path(scratch))
+        except torch.onnx.OnnxExporterError:  # as for a median
+            steps = round(_JOB_SECONDS * 25 / _TARGETS)
+            return {"module": through_python(classifier, steps, given.seconds)}
         row: dict[str, Any] = {"bare": bare_rate(file, given.seconds)}
         steps = round(_JOB_SECONDS * row["bare"] / _TARGETS)
         row["module"] = through_python(classifier, steps, given.seconds)

@@ -211,7 +211,7 @@ def test_the_cuda_source_compiles(architecture):
     for name in cppn.kernel_names().values():
         nvrtc.nvrtcAddNameExpression(program, name.encode())
     (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"--std=c++17", f"-arch={architecture}".encode()])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])  # Python shares one-byte `bytes` among all its users
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     assert nvrtc.nvrtcGetCUBINSize(program)[1] > 10_000

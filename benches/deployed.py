@@ -1,7 +1,8 @@
-"""ResNet-50 behind the usual defences and deployment steps: `spoof run benches/defences.py:median`."""
+"""ResNet-50 behind the usual defences, and zero-shot CLIP: `spoof run benches/deployed.py:median`."""
 
 from collections.abc import Callable
 
+import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -75,3 +76,21 @@ def patch() -> Classifier:
     photo = torch.rand(3, 224, 224, generator=torch.Generator().manual_seed(0))
     mask = F.pad(torch.ones(1, 216, 216), [4] * 4)
     return _behind("mask and photograph", lambda x: mask.to(x) * x + ((1 - mask) * photo).to(x))
+
+
+class ZeroShot(nn.Module):
+    """Random directions stand for the classes' text embeddings."""
+
+    def __init__(self, encoder: nn.Module, width: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.texts = nn.Buffer(F.normalize(torch.randn(1000, width, generator=torch.Generator().manual_seed(0))))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return 100 * F.normalize(self.encoder(images)) @ self.texts.T
+
+
+def clip() -> Classifier:
+    encoder = timm.create_model("vit_base_patch16_clip_quickgelu_224.openai", pretrained=True)
+    mean, std = (encoder.pretrained_cfg[name] for name in ("mean", "std"))
+    return Classifier(ZeroShot(encoder, encoder.num_classes).eval(), (3, 224, 224), mean, std, name="CLIP ViT-B/16")
