@@ -91,6 +91,10 @@ class ZeroShot(nn.Module):
 
 
 def clip() -> Classifier:
-    encoder = timm.create_model("vit_base_patch16_clip_quickgelu_224.openai", pretrained=True)
+    encoder = timm.create_model(
+        "vit_base_patch16_clip_quickgelu_224.openai",
+        pretrained=True,
+        pretrained_cfg_overlay={"hf_hub_filename": "open_clip_model.safetensors"},
+    )
     mean, std = (encoder.pretrained_cfg[name] for name in ("mean", "std"))
     return Classifier(ZeroShot(encoder, encoder.num_classes).eval(), (3, 224, 224), mean, std, name="CLIP ViT-B/16")

@@ -75,16 +75,16 @@ def bare_rate(file: engine.Classifier, seconds: float) -> float:
         return time_passes(passes[best], best, seconds, CPU)["rate"]
 
 
-def through_python(classifier: engine.Classifier, steps: int, seconds: float) -> dict[str, Any]:
+def through_python(classifier: engine.Classifier, steps: int, given: argparse.Namespace) -> dict[str, Any]:
     marks: list[Metrics] = []
 
     def mark(metrics: Metrics) -> bool:
         if metrics["queries"]:  # after the first dense pass of a slice, which a thousand steps share
             marks.append(metrics)
-        return len(marks) > 1 and metrics["seconds"] - marks[0]["seconds"] >= seconds
+        return len(marks) > 1 and metrics["seconds"] - marks[0]["seconds"] >= given.seconds
 
     config = engine.spoof(
-        classifier, steps, targets=range(_TARGETS), device=CPU, callback=mark, callback_every=0
+        classifier, steps, targets=range(_TARGETS), init=given.init, device=CPU, callback=mark, callback_every=0
     ).config
     rate = (marks[-2]["queries"] - marks[0]["queries"]) / (marks[-2]["seconds"] - marks[0]["seconds"])
     return {"rate": rate, "path": config["backend"], "reason": config["backend_reason"]}
@@ -103,12 +103,12 @@ def measure(classifier: engine.Classifier, name: str | None, given: argparse.Nam
             file = exported(classifier, Path(scratch))
         except torch.onnx.OnnxExporterError:  # as for a median
             steps = round(_JOB_SECONDS * 25 / _TARGETS)
-            return {"module": through_python(classifier, steps, given.seconds)}
+            return {"module": through_python(classifier, steps, given)}
         row: dict[str, Any] = {"bare": bare_rate(file, given.seconds)}
         steps = round(_JOB_SECONDS * row["bare"] / _TARGETS)
-        row["module"] = through_python(classifier, steps, given.seconds)
+        row["module"] = through_python(classifier, steps, given)
         if given.files:
-            row["file"] = through_python(file, steps, given.seconds)
+            row["file"] = through_python(file, steps, given)
         if given.command and name:
             row["module, command"] = through_the_command([name], steps // 8, Path(scratch, "run"))
         if given.command and given.files:
@@ -124,6 +124,7 @@ def main() -> None:
     parser.add_argument("--timm", type=int, default=0, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--init", default="black", help="in Python; on black, a median filter absorbs every change")
     parser.add_argument("--files", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--command", action="store_true")
     given = parser.parse_args()
