@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,18 @@ _JOB_SECONDS = 150  # on the bare model: long enough for `auto` to look for fast
 _MOST_PARAMETERS = 50e6
 
 
-def drawn_architectures(count: int, seed: int) -> Iterator[engine.Classifier]:
+def drawn_architectures(seed: int) -> Iterator[engine.Classifier]:
     names = timm.list_models(exclude_filters="test_*")
     random.Random(seed).shuffle(names)
     for name in names:
         with torch.device("meta"):
             size = sum(weight.numel() for weight in timm.create_model(name, num_classes=1000).parameters())
-        if count and size < _MOST_PARAMETERS:
-            count -= 1
+        if size >= _MOST_PARAMETERS:
+            continue
+        try:
             yield engine.Classifier(enlivened(timm.create_model(name, num_classes=1000)), name=name)
-        if not count:
-            return
+        except engine.SpoofError as error:  # random weights can amplify rounding until the scores mean nothing
+            print(f"Passed over: {error}", file=sys.stderr)
 
 
 @torch.no_grad()
@@ -122,6 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--timm", type=int, default=0, metavar="N")
+    parser.add_argument("--skip", type=int, default=0, metavar="N", help="leave out the first N of those drawn")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--init", default="black", help="in Python; on black, a median filter absorbs every change")
@@ -129,7 +132,7 @@ def main() -> None:
     parser.add_argument("--command", action="store_true")
     given = parser.parse_args()
     named = ((engine.Classifier(name), name) for name in given.models)
-    drawn = ((classifier, None) for classifier in drawn_architectures(given.timm, given.seed))
+    drawn = ((classifier, None) for classifier in islice(drawn_architectures(given.seed), given.skip, given.timm))
     for models in (named, drawn):
         for classifier, name in models:
             try:
