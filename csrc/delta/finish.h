@@ -35,9 +35,12 @@ void finish(const Stage& stage, Task task, const Scratch& scratch) {
         // Written in place: copying a local one would wait for every store before it to reach memory.
         Span* span = values ? stage.spans + size_t(block) * stage.positions + task.first + i : nullptr;
         if (span) span->begin = uint32_t(entry - lists);
+#pragma GCC unroll 4
         for (int cut = 0; cut < BLOCK / CUT; ++cut) {
             uint32_t used = 0;
-            for (int c = cut * CUT; c < cut * CUT + CUT && c < width; c += LANES) {
+#pragma GCC unroll 4
+            for (int c = cut * CUT; c < cut * CUT + CUT; c += LANES) {
+                if (c % ALIGN == 0 && c >= width) break;
                 if (has_base && c % 16 == 0) __builtin_prefetch(later_base + c);
                 if (addend && c % 16 == 0) __builtin_prefetch(addend + AHEAD * width + c);
                 Vec x = RULE == Rule::done ? load(sums + c) : load(sums + c) * load(scale + c) + load_or_zero(addend, c);

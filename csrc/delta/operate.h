@@ -87,13 +87,31 @@ inline void normalise(const Place& at) {
         store(at.sums + c, (load(base + c) - mean) * by_base + (load(delta + c) - mean_delta) * by_delta);
 }
 
+// Only the taps that land in the source's window are visited, and their sums stay in registers.
+template <int VECTORS>
+void add_taps(const Place& at, int channel) {
+    const Stage &stage = at.stage, &source = *stage.sources[0];
+    const Window& window = source.windows[at.spot.candidate];
+    const float* deltas = source.dense + source.offset(at.block, 0) + channel;
+    const float* weights = stage.weights.data() + at.block * BLOCK + channel;
+    const int top = at.spot.y * stage.stride[0] - stage.padding[0], left = at.spot.x * stage.stride[1] - stage.padding[1];
+    Vec sums[VECTORS] = {};
+    for (int down = 0; down < stage.kernel[0]; ++down)
+        for (int across = 0; across < stage.kernel[1]; ++across) {
+            const int position = window.find(top + down * stage.dilation[0], left + across * stage.dilation[1]);
+            if (position < 0) continue;
+            const float *delta = deltas + size_t(position) * at.width;
+            const float *weight = weights + size_t(down * stage.kernel[1] + across) * stage.padded();
+            for (int v = 0; v < VECTORS; ++v) sums[v] += load(delta + v * LANES) * load(weight + v * LANES);
+        }
+    for (int v = 0; v < VECTORS; ++v) store(at.sums + channel + v * LANES, sums[v]);
+}
+
 inline void depthwise(const Place& at) {
-    at.for_taps([&](int tap, int y, int x) {
-        const float* delta = at.delta(*at.stage.sources[0], y, x);
-        const float* weights = at.stage.weights.data() + size_t(tap) * at.stage.padded() + at.block * BLOCK;
-        for (int c = 0; delta && c < at.width; c += LANES)
-            store(at.sums + c, load(at.sums + c) + load(delta + c) * load(weights + c));
-    });
+    int channel = 0;
+    for (; channel + PANEL_VECTORS * LANES <= at.width; channel += PANEL_VECTORS * LANES) add_taps<PANEL_VECTORS>(at, channel);
+    for (; channel + 2 * ALIGN <= at.width; channel += 2 * ALIGN) add_taps<2 * ALIGN / LANES>(at, channel);
+    if (channel < at.width) add_taps<ALIGN / LANES>(at, channel);
 }
 
 inline void average(const Place& at) {
@@ -135,8 +153,46 @@ inline void product(const Place& at) {
     }
 }
 
-// Sources need not begin or end where blocks do, so the task is filled piece by piece.
+// Some channels of one source, within one of its blocks and one of the concatenation's.
+struct Piece {
+    const Stage& source;
+    int block, within, channel, count;
+};
+
+// Calls `fill(spot, from, to)` for each position of the task that lies in the source's window.
+template <class Filler>
+void for_positions(const Stage& stage, Task task, Scratch& scratch, const Piece& piece, Filler fill) {
+    const Window* windows = piece.source.windows.data();
+    const float* deltas = piece.source.dense + piece.source.offset(piece.block, 0) + piece.within;
+    const size_t stride = piece.source.width_of(piece.block), width = stage.width_of(task.block);
+    float* to = scratch.tile + piece.channel % BLOCK;
+    for (int i = 0; i < task.count; ++i, to += width) {
+        const Spot spot = scratch.spots[i];
+        if (const int position = windows[spot.candidate].find(spot.y, spot.x); position >= 0) fill(spot, deltas + position * stride, to);
+    }
+}
+
 // A stage that borrows its sources' bases is scaled and activated here, where they are at hand.
+template <bool RELU, int COUNT>
+void activate_piece(const Stage& stage, Task task, Scratch& scratch, const Piece& piece) {
+    const Stage& source = piece.source;
+    const float* bases = source.base(0, piece.block, 0, 0) + piece.within;
+    const size_t stride = source.width_of(piece.block), line = stride * source.width;
+    const size_t image = size_t(source.padded()) * source.height * source.width;
+    Vec scale[COUNT / LANES], bias[COUNT / LANES];
+    std::memcpy(scale, stage.scale.data() + piece.channel, sizeof scale);
+    std::memcpy(bias, stage.bias.data() + piece.channel, sizeof bias);
+    for_positions(stage, task, scratch, piece, [&](Spot spot, const float* from, float* to) {
+        const float* base = bases + spot.row * image + spot.y * line + spot.x * stride;
+        for (int c = 0; c < COUNT; c += 16) __builtin_prefetch(base + line + c), __builtin_prefetch(from + AHEAD * stride + c);
+        for (int v = 0; v < COUNT / LANES; ++v) {
+            const Vec delta = load(from + v * LANES) * scale[v], own = load(base + v * LANES) * scale[v] + bias[v];
+            store(to + v * LANES, RELU ? relu_difference(own, delta) : difference(stage, own, delta));
+        }
+    });
+}
+
+// Sources need not begin or end where blocks do, so the task is filled piece by piece.
 inline void concatenate(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
     const int width = stage.width_of(task.block), low = task.block * BLOCK;
     const bool borrows = stage.borrows_base() && !pass.images, relu = stage.activation == Activation::relu;
@@ -146,31 +202,14 @@ inline void concatenate(const Pass& pass, const Stage& stage, Task task, Scratch
         for (int channel = std::max(start, low), count; channel < end; channel += count) {
             const int block = (channel - start) / BLOCK, within = (channel - start) % BLOCK;
             count = std::min(end - channel, BLOCK - within);
-            const float* piece = source->dense + source->offset(block, 0) + within;
-            const float *scale = stage.scale.data() + channel, *bias = stage.bias.data() + channel;
-            const size_t stride = source->width_of(block);
-            for (int i = 0; i < task.count; ++i) {
-                const Spot spot = scratch.spots[i];
-                const int position = source->windows[spot.candidate].find(spot.y, spot.x);
-                if (position < 0) continue;
-                const float* from = piece + position * stride;
-                float* to = scratch.tile + i * width + channel - low;
-                int c = 0;
-                if (borrows) {
-                    const float* base = source->base(spot.row, block, spot.y, spot.x) + within;
-                    const Spot later = scratch.spots[std::min(i + 2 * AHEAD, task.count - 1)];
-                    const float* later_base = source->base(later.row, block, later.y, later.x) + within;
-                    for (; c < count; c += LANES) {
-                        __builtin_prefetch(later_base + c);
-                        __builtin_prefetch(from + 2 * AHEAD * stride + c);
-                        const Vec factor = load(scale + c), delta = load(from + c) * factor;
-                        const Vec own = load(base + c) * factor + load(bias + c);
-                        store(to + c, relu ? relu_difference(own, delta) : difference(stage, own, delta));
-                    }
-                }
-                for (; c + LANES <= count; c += LANES) store(to + c, load(from + c));
-                for (; c < count; ++c) to[c] = from[c];
-            }
+            if (borrows) count = relu && count >= 2 * ALIGN ? 2 * ALIGN : ALIGN;
+            const Piece piece{*source, block, within, channel, count};
+            if (!borrows)
+                for_positions(stage, task, scratch, piece, [count](Spot, const float* from, float* to) { std::copy_n(from, count, to); });
+            else if (!relu)
+                activate_piece<false, ALIGN>(stage, task, scratch, piece);
+            else
+                (count == ALIGN ? activate_piece<true, ALIGN> : activate_piece<true, 2 * ALIGN>)(stage, task, scratch, piece);
         }
         start += source->channels;
     }
