@@ -26,7 +26,7 @@ from engine.evaluate.placed import PlacedModel
 from engine.logs import suppressed_logs
 from engine.models.modes import CPU, isolated
 from engine.run.options import Metrics
-from engine.studies.bench import time_passes
+from engine.studies.bench import time_passes, window_rates
 from engine.studies.peers import passes_of
 
 _TARGETS = 16
@@ -88,7 +88,7 @@ def through_python(classifier: engine.Classifier, steps: int, given: argparse.Na
     config = engine.spoof(
         classifier, steps, targets=range(_TARGETS), init=given.init, device=CPU, callback=mark, callback_every=0
     ).config
-    rate = (marks[-2]["queries"] - marks[0]["queries"]) / (marks[-2]["seconds"] - marks[0]["seconds"])
+    rate = window_rates([(metrics["seconds"], metrics["queries"]) for metrics in marks[:-1]])["rate"]
     return {"rate": rate, "path": config["backend"], "reason": config["backend_reason"]}
 
 
@@ -111,6 +111,7 @@ def measure(classifier: engine.Classifier, name: str | None, given: argparse.Nam
         row["module"] = through_python(classifier, steps, given)
         if given.files:
             row["file"] = through_python(file, steps, given)
+        row["bare again"] = bare_rate(file, given.seconds)  # how much the machine's pace drifted
         if given.command and name:
             row["module, command"] = through_the_command([name], steps // 8, Path(scratch, "run"))
         if given.command and given.files:

@@ -19,6 +19,7 @@ from ..models.modes import arithmetic, own_hooks, tensors_of
 from ..models.network import Network
 from ..models.onnx import OnnxModel
 from ..models.onnx_network import CHECKED_IMAGES, read_network
+from ..models.onnx_work import Work, count_work
 
 PerChannel = tuple[float, ...] | None
 
@@ -102,16 +103,22 @@ class PlacedModel:
         return batch_size // 2
 
     @functools.cached_property
+    def _work(self) -> Work:
+        if isinstance(model := self.classifier.model, OnnxModel):
+            return count_work(model, self.classifier.input_shape)
+        if not self.is_module:
+            return Work(0, 0)
+        with FlopCounterMode(display=False) as counter:
+            counter.mod_tracker.__exit__()  # its hooks fail on a view of a weight, such as a pool's learned query
+            self.network(self.blank(1))
+        self.probe_queries += 1
+        linear_weights = sum(part.weight.numel() for part in self.network.modules() if type(part) is nn.Linear)
+        return Work(counter.get_total_flops() // 2, linear_weights)
+
+    @property
     def multiply_adds(self) -> int:
-        """Of one image's forward pass."""
-        counted = 0
-        if self.is_module:
-            with FlopCounterMode(display=False) as counter:
-                counter.mod_tracker.__exit__()  # its hooks fail on a view of a weight, such as a pool's learned query
-                self.network(self.blank(1))
-            self.probe_queries += 1
-            counted = counter.get_total_flops() // 2
-        return counted or 3_000 * math.prod(self.classifier.input_shape)  # LeNet's ratio, if we cannot count
+        """Of one image's forward pass. If we cannot count them, LeNet's ratio to the image is taken."""
+        return self._work.multiply_adds or 3_000 * math.prod(self.classifier.input_shape)
 
     @functools.cached_property
     def overhead(self) -> float:
@@ -122,8 +129,7 @@ class PlacedModel:
         if self.device.type == "cuda":
             return 2e11 / self.multiply_adds
         # A linear layer reads each weight from memory for one use an image.
-        streamed = sum(part.weight.numel() for part in self.network.modules() if type(part) is nn.Linear)
-        return (2e7 + 16 * streamed) / self.multiply_adds
+        return (2e7 + 16 * self._work.linear_weights) / self.multiply_adds
 
     def burst(self, batch: int) -> int:
         """Dense passes between two looks from the host: enough to hide a look, and no more."""

@@ -98,7 +98,8 @@ def measure_rate(job: Job, evaluator: EditEvaluator) -> float:
     replay = Replay(step, evaluator)
     passes = replay.warm_up()
     times: list[float] = []
-    while sum(times) < _TIMING_SECONDS:
+    fewest = 1 if evaluator.is_plain else 2  # ONNX Runtime lays out its memory in the second pass of a shape
+    while len(times) < fewest or sum(times) < _TIMING_SECONDS:
         began = clock(job.device)
         replay()
         times.append(clock(job.device) - began)

@@ -117,10 +117,10 @@ def time_passes(run: Callable[[], object], size: int, seconds: float, device: to
         for _ in range(passes):
             run()
         marks.append((clock(device), marks[-1][1] + passes * size))
-    return _rates(marks) | {"batch": size}
+    return window_rates(marks) | {"batch": size}
 
 
-def _rates(marks: list[tuple[float, float]]) -> dict[str, float]:
+def window_rates(marks: list[tuple[float, float]]) -> dict[str, float]:
     """From (seconds, queries) marks: the median and the range over a few windows."""
     edges = sorted({round(window * (len(marks) - 1) / _WINDOWS) for window in range(_WINDOWS + 1)})
     rates = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(marks[edge] for edge in edges)]
@@ -189,7 +189,7 @@ def _ours(backend: str, classifier: Classifier, setup: Setup, starts: dict[str, 
             **start,
         ).config
         # The first mark may fall within the warm-up, and the last is the closing call.
-        row[phase] = _rates(marks[1:-1] if len(marks) > 3 else [(0, 0), marks[-1]])
+        row[phase] = window_rates(marks[1:-1] if len(marks) > 3 else [(0, 0), marks[-1]])
         row.setdefault("warm_up_seconds", config["timings"]["setup"])
         row |= {"path": f"{config['backend']} {config['precision']}", "reason": config["backend_reason"]}
     return row

@@ -258,3 +258,17 @@ def test_gradients_on_a_gpu(gpu, tmp_path):
     images = torch.randint(256, (2, *SHAPE), dtype=torch.uint8)
     found, expected = (engine.pgd(classifier, images, targets=1, steps=3, device=device) for device in (gpu, "cpu"))
     assert (found.images == expected.images).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("name", ["plain", "opset 7", "a batch of 4", "free sizes", "no batch axis", "channels last"])
+def test_a_files_work_is_counted_for_one_image(name, tmp_path):
+    model = placing.PlacedModel(classifier_of(tmp_path, **FORMS[name]), torch.device("cpu"))
+    assert model.multiply_adds == 432 * 27 + 432 * 5
+
+
+def test_a_file_and_its_module_take_the_same_batch(tmp_path):
+    module = timm.create_model("mobilenetv2_035").eval()
+    shape = (3, 96, 96)
+    file = exported(module, shape, tmp_path / "model.onnx", **EXPORTS["opset 14, any batch"])
+    plain = placing.PlacedModel(engine.Classifier(module, shape), torch.device("cpu"))
+    assert (file.multiply_adds, file.usual_batch()) == (plain.multiply_adds, plain.usual_batch())
