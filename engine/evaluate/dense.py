@@ -42,8 +42,8 @@ class DenseEvaluator(ImageEvaluator):
         self.capturable = on_gpu and self._runtime.capturable
         self.burst = 1 if classifier.opaque else job.model.burst(self.batch_size)
         self.is_plain = kind is EagerRuntime and (precision == "fp32" or classifier.opaque)
-        if not (on_gpu or kind.one_shape) and job.model.overhead < 0.05:
-            self.rows_to_time = torch.get_num_threads()  # a heavy model runs as fast on one image a thread
+        if not (on_gpu or kind.one_shape) and job.model.is_heavy:
+            self.rows_to_time = torch.get_num_threads()
         self._normalise = classifier.normalise
         self._plane = classifier.input_shape[1] * classifier.input_shape[2]
         self._scaling = classifier.mean and [

@@ -131,6 +131,11 @@ class PlacedModel:
         # A linear layer reads each weight from memory for one use an image.
         return (2e7 + 16 * self._work.linear_weights) / self.multiply_adds
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it runs about as fast on one image a thread as on a whole batch."""
+        return self.overhead < 0.05
+
     def burst(self, batch: int) -> int:
         """Dense passes between two looks from the host: enough to hide a look, and no more."""
         passes = 100 * self.overhead / batch if self.device.type == "cuda" else self.overhead

@@ -54,6 +54,9 @@ class DeltaEvaluator(EditEvaluator):
         self.batch_size = job.batch_size or int(max(min(wanted, 4 * room), job.speculation or 1))
         self.wave_size = even_wave_size(job.rows, min(self.batch_size // (job.speculation or 1), int(room)))
         self.burst = max(1, min(int(3e9 / (work * self.batch_size)), 32))
+        if job.model.is_heavy:
+            # Each row's bases cost a dense pass, so a short job is timed more roughly.
+            self.rows_to_time = max(2 * torch.get_num_threads(), job.queries // 1000)
         return CpuExecutor(plan, self.wave_size)
 
     def _on_gpu(self, job: Job, precision: str) -> Executor:
