@@ -55,8 +55,8 @@ void bind_delta(py::module_& module) {
     });
 
     py::class_<DeltaExecutor>(module, "Delta")
-        .def(py::init([](const std::string& instruction_set, int threads, int rows) {
-            return std::make_unique<DeltaExecutor>(kernels_named(instruction_set), threads, rows);
+        .def(py::init([](const std::string& instruction_set, int threads, int rows, bool has_rough_form) {
+            return std::make_unique<DeltaExecutor>(kernels_named(instruction_set), threads, rows, has_rough_form);
         }))
         .def("add_stage", add_stage, "kind"_a, "shape"_a, "sources"_a, "addend"_a, "geometry"_a, "activation"_a,
              "keeps_base"_a, "reads_lists"_a, "buffers"_a, "weights"_a, "scale"_a, "bias"_a, "windows"_a, "gathered"_a, "epsilon"_a)
@@ -66,13 +66,13 @@ void bind_delta(py::module_& module) {
             Released released;
             executor.rebuild(values, rows);
         })
-        .def("propagate", [](DeltaExecutor& executor, Array index, Array change) {
+        .def("propagate", [](DeltaExecutor& executor, Array index, Array change, bool rough) {
             const int depth = int(index.shape(0));
             const int64_t* places = buffer<int64_t>(index, int64_t(depth) * executor.rows());
             const Box box{int(change.shape(2)), int(change.shape(3)), int(change.shape(4))};
             const float* changes = buffer<float>(change, index.size() * box.channels * box.height * box.width);
             Released released;
-            executor.propagate(places, changes, box, depth);
+            executor.propagate(places, changes, box, depth, rough);
         })
         .def("commit", [](DeltaExecutor& executor, Array depth) {
             const int64_t* depths = buffer<int64_t>(depth, executor.rows());

@@ -3,38 +3,13 @@
 #include <limits>
 #include <stdexcept>
 
+#include "packing.h"
+
 namespace spoof {
 
 namespace {
 
 constexpr int FRESH_ROWS = 4;  // images in one fresh pass, whose windows are whole maps
-
-int round_up(int count, int step) { return (count + step - 1) / step * step; }
-
-void fill_padded(Arena<float>& arena, const Stage& stage, const float* values) {
-    std::fill_n(arena.reserve(stage.padded()), stage.padded(), 0.0f);
-    std::copy_n(values, stage.channels, arena.data());
-}
-
-void pack_depthwise(Stage& stage, const float* weights) {
-    const size_t taps = stage.kernel[0] * stage.kernel[1], padded = stage.padded();
-    float* packed = stage.weights.reserve(taps * padded);
-    for (size_t tap = 0; tap < taps; ++tap)
-        for (size_t channel = 0; channel < padded; ++channel)
-            packed[tap * padded + channel] = int(channel) < stage.channels ? weights[channel * taps + tap] : 0;
-}
-
-// Each row of an averaging matrix is one share, over one range.
-void pack_average(Stage& stage, int axis, const float* matrix) {
-    const Stage& source = *stage.sources[0];
-    const int inputs = axis ? source.width : source.height, outputs = axis ? stage.width : stage.height;
-    for (const float* row = matrix; row < matrix + size_t(outputs) * inputs; row += inputs) {
-        const float* low = std::find_if(row, row + inputs, [](float share) { return share != 0; });
-        const float* high = std::find(low, row + inputs, 0.0f);
-        stage.averaged[axis].push_back({int(low - row), int(high - row)});
-        stage.shares[axis].push_back(low < high ? *low : 0);
-    }
-}
 
 // Enough tasks for the threads to finish together, but few, since each reads its weights again.
 int count_chunks(const Stage& stage, int threads) {
@@ -49,8 +24,8 @@ int count_chunks(const Stage& stage, int threads) {
 
 }  // namespace
 
-DeltaExecutor::DeltaExecutor(const Kernels& kernels, int threads, int max_rows)
-    : kernels_(kernels), team_(threads), max_rows_(max_rows) {
+DeltaExecutor::DeltaExecutor(const Kernels& kernels, int threads, int max_rows, bool has_rough_form)
+    : kernels_(kernels), team_(threads), max_rows_(max_rows), has_rough_form_(has_rough_form) {
     scratch_.reserve(team_.size());
 }
 
@@ -59,7 +34,8 @@ void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weig
     Stage& stage = stages_.emplace_back(std::move(given));
     fill_padded(stage.scale, stage, scale);
     fill_padded(stage.bias, stage, bias);
-    if (stage.kind == Kind::convolution) pack_convolution(stage, weights[0]);
+    if (stage.kind == Kind::convolution) pack_convolution(stage, weights[0], kernels_.lanes, team_);
+    if (stage.reads_lists && has_rough_form_) pack_rough(stage, weights[0], kernels_.lanes, team_);
     if (stage.kind == Kind::depthwise) pack_depthwise(stage, weights[0]);
     if (stage.kind == Kind::average)
         for (int axis : {0, 1}) pack_average(stage, axis, weights[axis]);
@@ -68,53 +44,21 @@ void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weig
     lists_.resize(std::max<int>(lists_.size(), stage.list_buffer + 1));
 }
 
-// A grouped convolution becomes narrow panels, each over the input channels that its groups read.
-void DeltaExecutor::pack_convolution(Stage& stage, const float* weights) {
-    const int taps = stage.kernel[0] * stage.kernel[1];
-    const int inputs = stage.sources[0]->channels / stage.groups, outputs = stage.channels / stage.groups;
-    int step = (stage.reads_lists ? PANEL_VECTORS : dense_vectors(kernels_.lanes)) * kernels_.lanes;
-    while (stage.groups > 1 && step > CUT && step > outputs) step /= 2;
-    size_t size = 0;
-    for (int column = 0; column < stage.padded(); column += step) {
-        const int columns = std::min(step, stage.padded() - column);
-        const int last = std::min(column + columns, stage.channels) - 1;
-        const int first_row = std::min(column, last) / outputs * inputs / CUT * CUT;  // a panel may be all padding
-        const int rows = round_up((last / outputs + 1) * inputs, CUT) - first_row;
-        stage.panels.push_back({column, columns, first_row, rows, size});
-        size += size_t(taps) * rows * columns;
-    }
-    stage.weights.reserve(size);
-    team_.run({int(stage.panels.size())}, [&](int, int number, int) {
-        const Panel& panel = stage.panels[number];
-        float* packed = stage.weights.data() + panel.offset;
-        std::fill_n(packed, size_t(taps) * panel.rows * panel.columns, 0.0f);
-        const int end = std::min(panel.column + panel.columns, stage.channels);
-        for (int input = 0; input < inputs; ++input)
-            for (int output = panel.column; output < end; ++output) {
-                const size_t row = output / outputs * inputs + input - panel.first_row;
-                const float* kernel = weights + (size_t(output) * inputs + input) * taps;
-                for (size_t tap = 0; tap < size_t(taps); ++tap)
-                    packed[(tap * panel.rows + row) * panel.columns + output - panel.column] = kernel[tap];
-            }
-    });
-}
-
 void DeltaExecutor::rebuild(const float* images, int rows) {
     if (rows > max_rows_) throw std::length_error("more images than the wave holds");
     rows_ = rows, slots_ = 0;
     for (int first = 0; first < rows; first += FRESH_ROWS) {
         candidates_.clear();
         for (int row = first; row < std::min(first + FRESH_ROWS, rows); ++row) candidates_.push_back({row, row, 0, 0, 0, nullptr});
-        run(images);
+        run({candidates_.data(), {}, images, false});
     }
     candidates_.clear();
 }
 
-void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box, int depth) {
+void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box, int depth, bool rough) {
     const Stage& input = stage(0);
     const int width = int(input.reach[1].size());  // of the canvas
     const int64_t area = int64_t(input.reach[0].size()) * width, values = int64_t(box.channels) * box.height * box.width;
-    box_ = box;
     slots_ = depth * rows_;
     candidates_.clear();
     // One row's candidates follow each other, since they read the same bases.
@@ -129,10 +73,12 @@ void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box
                 throw std::length_error("a box is smaller than its window");
             candidates_.push_back({slot, row, int(index[slot] / area), place / width, place % width, own});
         }
-    run(nullptr);
+    run({candidates_.data(), box, nullptr, rough});
+    committable_ = !rough;
 }
 
-void DeltaExecutor::lay_out(bool fresh) {
+void DeltaExecutor::lay_out(const Pass& pass) {
+    const bool fresh = pass.images;
     constexpr double slack = 0.5;
     size_t journal = 0;
     tasks_.clear();
@@ -156,6 +102,7 @@ void DeltaExecutor::lay_out(bool fresh) {
         if (stage.list_buffer >= 0) {
             Lists& lists = lists_[stage.list_buffer];
             lists.values.reserve(size, slack);
+            if (pass.rough) lists.rough_values.reserve(size, slack);
             lists.channels.reserve(size, slack);
             lists.spans.reserve(size_t(stage.positions) * stage.blocks(), slack);
         }
@@ -168,14 +115,14 @@ void DeltaExecutor::lay_out(bool fresh) {
         stage.dense = stage.dense_buffer >= 0 ? dense_[stage.dense_buffer].data() : unchanged ? stage.journal : nullptr;
         const Lists* lists = stage.list_buffer >= 0 ? &lists_[stage.list_buffer] : nullptr;
         stage.values = lists ? lists->values.data() : nullptr;
+        stage.rough_values = lists && pass.rough ? lists->rough_values.data() : nullptr;
         stage.value_channels = lists ? lists->channels.data() : nullptr;
         stage.spans = lists ? lists->spans.data() : nullptr;
     }
 }
 
-void DeltaExecutor::run(const float* images) {
-    lay_out(images != nullptr);
-    const Pass pass{candidates_.data(), box_, images};
+void DeltaExecutor::run(const Pass& pass) {
+    lay_out(pass);
     team_.run(tasks_, [this, &pass](int number, int task, int member) {
         const Stage& stage = stages_[number];
         const int64_t chunk = task / stage.blocks();
@@ -190,6 +137,7 @@ void DeltaExecutor::commit(const int64_t* depth) {
     for (size_t number = 0; number < candidates_.size(); ++number)
         if (depth[candidates_[number].row] == candidates_[number].slot / rows_) kept_.push_back(int(number));
     if (kept_.empty()) return;
+    if (!committable_) throw std::logic_error("a rough pass keeps no journal");
     tasks_.assign(1, int(kept_.size() * stages_.size()));
     team_.run(tasks_, [this](int, int task, int) {
         const Stage& stage = stages_[task / kept_.size()];

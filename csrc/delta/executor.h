@@ -14,7 +14,7 @@ namespace spoof {
 
 class DeltaExecutor {
 public:
-    DeltaExecutor(const Kernels& kernels, int threads, int max_rows);
+    DeltaExecutor(const Kernels& kernels, int threads, int max_rows, bool has_rough_form);
 
     // `weights` are a convolution's, as conv2d takes them, or an average's matrix for each axis.
     void add_stage(Stage stage, const std::vector<const float*>& weights, const float* scale, const float* bias);
@@ -22,26 +22,25 @@ public:
     int rows() const { return rows_; }
 
     void rebuild(const float* images, int rows);
-    void propagate(const int64_t* index, const float* change, Box box, int depth);
+    void propagate(const int64_t* index, const float* change, Box box, int depth, bool rough);
     void commit(const int64_t* depth);
     // N×C×H×W: for each row its base, or with `delta`, for each slot of the last pass its Δ or base + Δ.
     void read(int number, bool base, bool delta, float* out, int64_t count) const;
 
 private:
     struct Lists {
-        Arena<float> values;
+        Arena<float> values, rough_values;
         Arena<uint8_t> channels;
         Arena<Span> spans;
     };
 
-    void pack_convolution(Stage& stage, const float* weights);
-    void lay_out(bool fresh);
-    void run(const float* images);
+    void lay_out(const Pass& pass);
+    void run(const Pass& pass);
 
     const Kernels& kernels_;
     Team team_;
     int max_rows_, rows_ = 0, slots_ = 0;
-    Box box_{};
+    bool has_rough_form_, committable_ = false;
     std::deque<Stage> stages_;
     std::vector<Candidate> candidates_;
     std::vector<int> tasks_, kept_;

@@ -12,12 +12,31 @@ inline void list_spots(const Pass& pass, const Stage& stage, Task task, Spot* sp
     }
 }
 
+// What the sizes of a list's rough values add up to. The rest of 2¹⁵ is room for each value's and product's rounding.
+constexpr float ROUGH_TOTAL = 0x7FFF - 2 * BLOCK;
+
+// A list's last vector runs over into the next list, which is written after it.
+inline void round_lists(const Stage& stage, Task task) {
+    constexpr float WHOLE = 0x1.8p23f;  // adding it rounds to a whole number, and leaves that in the lowest bits
+    const size_t lists = stage.offset(task.block, 0);
+    const Span* spans = stage.spans + size_t(task.block) * stage.positions + task.first;
+    for (const Span* span = spans; span < spans + task.count; ++span) {
+        const float per_unit = 1 / span->unit;
+        for (size_t entry = lists + span->begin, end = entry + span->ends[BLOCK / CUT - 1]; entry < end; entry += LANES) {
+            const Ints whole = as_ints(load(stage.values + entry) * per_unit + WHOLE);
+            store(stage.rough_values + entry, as_floats(whole << 16 | (whole & 0xFFFF)));
+        }
+    }
+}
+
 enum class Rule { fresh, done, linear, relu, other };
 
 template <Rule RULE>
-void finish(const Stage& stage, Task task, const Scratch& scratch) {
+void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scratch) {
     const int block = task.block, width = stage.width_of(block);
-    const float *scale = stage.scale.data() + block * BLOCK, *bias = stage.bias.data() + block * BLOCK;
+    const float* scale = (stage.runs_rough() ? stage.rough_scale : stage.scale).data() + block * BLOCK;
+    const float* bias = stage.bias.data() + block * BLOCK;
+    const bool may_commit = !pass.rough;
     const bool has_base = RULE == Rule::fresh ? stage.keeps_base : RULE >= Rule::relu;
     const size_t lists = stage.offset(block, 0);
     float *const dense = stage.dense, *const journal = stage.journal, *const values = stage.values;
@@ -35,6 +54,7 @@ void finish(const Stage& stage, Task task, const Scratch& scratch) {
         // Written in place: copying a local one would wait for every store before it to reach memory.
         Span* span = values ? stage.spans + size_t(block) * stage.positions + task.first + i : nullptr;
         if (span) span->begin = uint32_t(entry - lists);
+        Vec size{};
 #pragma GCC unroll 4
         for (int cut = 0; cut < BLOCK / CUT; ++cut) {
             uint32_t used = 0;
@@ -51,7 +71,7 @@ void finish(const Stage& stage, Task task, const Scratch& scratch) {
                     x = activate(stage, x);
                     for (int lane = std::max(stage.channels - block * BLOCK - c, 0); lane < LANES; ++lane) x[lane] = 0;
                 } else if constexpr (RULE >= Rule::relu) {
-                    stream(journal + own + c, x);  // read again only if the proposal is accepted
+                    if (may_commit) stream(journal + own + c, x);  // read again only if the proposal is accepted
                     x = RULE == Rule::relu ? relu_difference(load(base + c), x) : difference(stage, load(base + c), x);
                 }
                 if (dense) store(dense + own + c, x);
@@ -59,22 +79,25 @@ void finish(const Stage& stage, Task task, const Scratch& scratch) {
                     const uint32_t mask = pack_non_zero(x, c, values + entry, channels + entry);
                     entry += __builtin_popcount(mask);
                     used |= mask << c % CUT;
+                    size += abs(x);
                 }
             }
             if (span) span->ends[cut] = uint8_t(entry - begin), span->used[cut] = used;
         }
+        if (stage.rough_values) span->unit = total(size) / ROUGH_TOTAL;
     }
+    if (stage.rough_values) round_lists(stage, task);
     end_streaming();
 }
 
 void run_stage(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
     list_spots(pass, stage, task, scratch.spots);
     operate(pass, stage, task, scratch);
-    if (pass.images) return finish<Rule::fresh>(stage, task, scratch);
-    if (stage.borrows_base()) return finish<Rule::done>(stage, task, scratch);
-    if (stage.activation == Activation::none) return finish<Rule::linear>(stage, task, scratch);
-    if (stage.activation == Activation::relu) return finish<Rule::relu>(stage, task, scratch);
-    finish<Rule::other>(stage, task, scratch);
+    if (pass.images) return finish<Rule::fresh>(pass, stage, task, scratch);
+    if (stage.borrows_base()) return finish<Rule::done>(pass, stage, task, scratch);
+    if (stage.activation == Activation::none) return finish<Rule::linear>(pass, stage, task, scratch);
+    if (stage.activation == Activation::relu) return finish<Rule::relu>(pass, stage, task, scratch);
+    finish<Rule::other>(pass, stage, task, scratch);
 }
 
 void commit(const Stage& stage, const Window& window, int row) {

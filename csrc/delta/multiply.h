@@ -29,7 +29,7 @@ constexpr auto products_for(int vectors) {
 void multiply(const Stage& stage, Task task, Scratch& scratch) {
     const Stage& source = *stage.sources[0];
     const int width = stage.width_of(task.block), panels = BLOCK / (DENSE_VECTORS * LANES);
-    const Panel *first = stage.panels.data() + task.block * panels, *end = stage.panels.data() + stage.panels.size();
+    const Panel *first = stage.exact.panels.data() + task.block * panels, *end = stage.exact.panels.data() + stage.exact.panels.size();
     float spare[DENSE_VECTORS * LANES] = {};  // takes the sums of the places that a last, short group leaves over
     for (int tap = 0; tap < stage.kernel[0] * stage.kernel[1]; ++tap) {
         const int pairs = pair_up(stage, task.count, tap / stage.kernel[1], tap % stage.kernel[1], scratch);
@@ -38,7 +38,7 @@ void multiply(const Stage& stage, Task task, Scratch& scratch) {
             const float* values = source.dense + source.offset(block, 0);
             for (const Panel* panel = first; panel < end && panel < first + panels; ++panel) {
                 const auto add = products_for(panel->columns / LANES);
-                const float* weights = stage.weights.data() + panel->offset + (size_t(tap) * panel->rows + block * BLOCK) * panel->columns;
+                const float* weights = stage.exact.weights.data() + panel->offset + (size_t(tap) * panel->rows + block * BLOCK) * panel->columns;
                 for (int pair = 0; pair < pairs; pair += SHARING_POSITIONS) {
                     const float* inputs[SHARING_POSITIONS];
                     float* outputs[SHARING_POSITIONS];

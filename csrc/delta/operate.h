@@ -50,12 +50,6 @@ inline void gather(const Place& at) {
             at.sums[own] = source.dense[source.offset(channel / BLOCK, position) + channel % BLOCK];
 }
 
-inline float total(Vec x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
-    return sum;
-}
-
 // With r for 1 / std, the change is Δ·r′ + base·(r′ − r), and the last factor comes from the variance's own change.
 inline void normalise(const Place& at) {
     const Stage& source = *at.stage.sources[0];
@@ -93,7 +87,7 @@ void add_taps(const Place& at, int channel) {
     const Stage &stage = at.stage, &source = *stage.sources[0];
     const Window& window = source.windows[at.spot.candidate];
     const float* deltas = source.dense + source.offset(at.block, 0) + channel;
-    const float* weights = stage.weights.data() + at.block * BLOCK + channel;
+    const float* weights = stage.exact.weights.data() + at.block * BLOCK + channel;
     const int top = at.spot.y * stage.stride[0] - stage.padding[0], left = at.spot.x * stage.stride[1] - stage.padding[1];
     Vec sums[VECTORS] = {};
     for (int down = 0; down < stage.kernel[0]; ++down)

@@ -19,6 +19,8 @@ constexpr int MAX_TASK_POSITIONS = 512;  // their sums, 256 KB, stay in L2
 constexpr int AHEAD = 8;  // positions between asking memory for a base and using it
 constexpr int PANEL_VECTORS = 8;  // sums held in registers
 
+constexpr int round_up(int count, int step) { return (count + step - 1) / step * step; }
+
 // Of a convolution that reads whole windows: for six positions, their sums fill the registers.
 constexpr int dense_vectors(int lanes) { return lanes == 16 ? 4 : 2; }
 
@@ -44,12 +46,19 @@ struct Span {
     uint32_t begin;
     uint8_t ends[BLOCK / CUT];
     uint32_t used[BLOCK / CUT];  // a bit for each channel
+    float unit;  // of its values in a rough pass
 };
 
 // The weights of some output channels, as [tap][input channel][output channel].
 struct Panel {
     int column, columns, first_row, rows;
+    int stride;  // from row to row, in floats
     size_t offset;
+};
+
+struct Packed {
+    Arena<float> weights;
+    std::vector<Panel> panels;
 };
 
 struct Range {
@@ -67,8 +76,10 @@ struct Stage {
     bool keeps_base, reads_lists;
     int dense_buffer, list_buffer;
     std::vector<Range> reach[2];  // by the changed pixel's coordinate
-    Arena<float> scale, bias, weights, bases;
-    std::vector<Panel> panels;
+    Arena<float> scale, bias, bases;
+    Packed exact;
+    Packed rough;  // two 16-bit weights in the place of each float, if the stage has that form
+    Arena<float> rough_scale;  // `scale`, times the unit of each channel's rough weights
     std::vector<Range> averaged[2];
     std::vector<float> shares[2];
     std::vector<int> gathered;  // for each channel, the source's, or -1 for zeros
@@ -78,12 +89,13 @@ struct Stage {
     std::vector<Window> windows;
     int positions, chunks;
     float *journal, *dense;  // Δ before the activation, kept until the verdict; Δ after it
-    float* values;
+    float *values, *rough_values;  // a rough value is 16 bits, twice over; null in other passes
     uint8_t* value_channels;
     Span* spans;
 
     bool borrows_base() const { return activation != Activation::none && !keeps_base; }
-    int padded() const { return (channels + ALIGN - 1) / ALIGN * ALIGN; }
+    bool runs_rough() const { return !rough.panels.empty() && sources[0]->rough_values; }
+    int padded() const { return round_up(channels, ALIGN); }
     int blocks() const { return (channels + BLOCK - 1) / BLOCK; }
     int width_of(int block) const { return std::min(BLOCK, padded() - block * BLOCK); }
     size_t offset(int block, int position) const {
@@ -108,6 +120,7 @@ struct Pass {
     const Candidate* candidates;
     Box box;
     const float* images;  // set for a fresh pass, which carries whole values and writes the bases
+    bool rough;  // in 16 bits where a stage can be, and never committed
 };
 
 struct Task {
@@ -121,6 +134,7 @@ struct Spot {
 // One position's entries to add to one row of the tile.
 struct Visit {
     uint32_t sums, begin, count;
+    float unit;
 };
 
 struct alignas(64) Scratch {

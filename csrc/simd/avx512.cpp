@@ -2,6 +2,6 @@
 #define LANES 16
 #define NAME "avx512"
 #define KERNELS avx512_kernels
-#define TARGET "avx512f,avx512dq,avx2,fma,popcnt"
+#define TARGET "avx512f,avx512dq,avx512bw,avx2,fma,popcnt"
 #include "build.h"
 #endif

@@ -10,7 +10,7 @@ std::vector<const Kernels*> available_kernels() {
     std::vector<const Kernels*> available;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) available.push_back(&avx512_kernels);
+        if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) available.push_back(&avx512_kernels);
         available.push_back(&avx2_kernels);
     }
 #endif

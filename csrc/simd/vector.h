@@ -2,6 +2,8 @@
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef int32_t SignedInts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 inline Vec load(const float* place) { return *reinterpret_cast<const LooseVec*>(place); }
@@ -24,6 +26,24 @@ inline Vec fused(Vec x, Vec y, Vec z) {
     for (int lane = 0; lane < LANES; ++lane) z[lane] = __builtin_fmaf(x[lane], y[lane], z[lane]);
     return z;
 #endif
+}
+
+// For each signed 16-bit lane, x · y / 2¹⁵, rounded.
+inline Shorts rounded_product(Shorts x, Shorts y) {
+#if LANES == 16
+    return Shorts(_mm512_mulhrs_epi16(__m512i(x), __m512i(y)));
+#elif LANES == 8
+    return Shorts(_mm256_mulhrs_epi16(__m256i(x), __m256i(y)));
+#else
+    for (int lane = 0; lane < 2 * LANES; ++lane) x[lane] = uint16_t((int16_t(x[lane]) * int16_t(y[lane]) + 0x4000) >> 15);
+    return x;
+#endif
+}
+
+inline float total(Vec x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
+    return sum;
 }
 
 inline Vec root(Vec x) {

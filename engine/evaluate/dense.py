@@ -14,6 +14,7 @@ from ..pixels import cast_values
 from .backend import TOO_DEAR, Backend, Cost, Rates, best_rate, half_on_a_gpu, needs_graph, needs_module
 from .job import Job
 from .protocol import ImageEvaluator
+from .rescoring import RESCORED
 from .runtimes import DTYPES, CompiledRuntime, EagerRuntime, OnnxRuntime, Runtime
 from .waves import MAX_DEPTH, best_depth, fit_dense_wave
 
@@ -111,12 +112,12 @@ class DenseEvaluator(ImageEvaluator):
         return cast_values(value, self._wave.dtype)
 
 
-def _no_fp8(precision: str) -> str | None:
-    return "only the delta back end has fp8" if precision == "fp8" else None
+def _only_on_delta(precision: str) -> str | None:
+    return None if precision in ("auto", *DTYPES, *RESCORED) else f"only the delta back end has {precision}"
 
 
 def _eager_refusal(job: Job, precision: str) -> str | None:
-    return None if job.model.classifier.opaque else needs_module(job, "the eager back end") or _no_fp8(precision)
+    return None if job.model.classifier.opaque else needs_module(job, "the eager back end") or _only_on_delta(precision)
 
 
 def _why_only_eager(job: Job) -> str:
@@ -130,7 +131,7 @@ def _onnx_refusal(job: Job, precision: str) -> str | None:
         return f"ONNX Runtime runs {job.model.classifier.name} in the file's own precision, and not in {precision}"
     if job.model.is_file and job.device.type == "cuda" and not has_cuda_provider():
         return NO_CUDA_PROVIDER
-    return needs_graph(job, "the onnx back end") or _no_fp8(precision)
+    return needs_graph(job, "the onnx back end") or _only_on_delta(precision)
 
 
 def _onnx_is_automatic(job: Job, precision: str) -> bool:
@@ -167,7 +168,7 @@ ONNX = Backend(
 COMPILE = Backend(
     "compile",
     functools.partial(DenseEvaluator, CompiledRuntime),
-    refusal=lambda job, precision: needs_module(job, "the compile back end") or _no_fp8(precision),
+    refusal=lambda job, precision: needs_module(job, "the compile back end") or _only_on_delta(precision),
     objection=_compile_objection,
     precisions=half_on_a_gpu,
     follows="eager",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..models.confidence import SOFTMAX
 from .placed import PlacedModel
 
 
@@ -25,6 +26,10 @@ class Job:
     @property
     def queries(self) -> int:
         return self.rows * self.steps
+
+    @property
+    def climbs_softmax(self) -> bool:
+        return self.model.classifier.activation == SOFTMAX and not self.has_objective
 
     def dense_batch(self, dtype: torch.dtype = torch.float32) -> int:
         return self.batch_size or self.model.usual_batch(dtype)

@@ -48,6 +48,10 @@ class EditEvaluator(WaveEvaluator, ABC):
     def query(self, index: Tensor, value: Tensor) -> Tensor:
         """Logits (depth·rows, classes) for proposals (depth, rows), each made alone. Index −1 is idle."""
 
+    def sifted_query(self, index: Tensor, value: Tensor) -> Tensor:
+        """As `query`, but one that surely lowers its target's log-odds may get its row's current logits."""
+        return self.query(index, value)
+
     @abstractmethod
     def commit(self, kept: Kept) -> None:
         """Keep these proposals of the last query, and forget the others."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..kernels.climb.advance import Kept
 from ..kernels.climb.odds import target_odds
 from ..kernels.climb.swap import swap_
-from ..models.confidence import SOFTMAX
 from ..models.modes import arithmetic
 from .backend import Backend
 from .job import Job
@@ -107,7 +106,7 @@ def with_rescoring(backend: Backend[EditEvaluator]) -> Backend[EditEvaluator]:
             return RescoringEvaluator(job, backend.build(job, cheap), cheap == "tf32")
 
     def refusal(job: Job, precision: str) -> str | None:
-        if precision in RESCORED and not _can_rescore(job):
+        if precision in RESCORED and not job.climbs_softmax:
             return f"precision {precision} is for SPOOF on a softmax: not for sigmoids or an objective"
         return backend.refusal(job, precision)
 
@@ -116,10 +115,6 @@ def with_rescoring(backend: Backend[EditEvaluator]) -> Backend[EditEvaluator]:
 
     def precisions(job: Job) -> list[str]:
         own = backend.precisions(job)
-        return [*own, *RESCORED] if own == ["fp16"] and _can_rescore(job) else own
+        return [*own, *RESCORED] if own == ["fp16"] and job.climbs_softmax else own
 
     return dataclasses.replace(backend, build=build, refusal=refusal, automatic=automatic, precisions=precisions)
-
-
-def _can_rescore(job: Job) -> bool:
-    return job.model.classifier.activation == SOFTMAX and not job.has_objective

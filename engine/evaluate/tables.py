@@ -7,6 +7,7 @@ from ..models.classifier import Classifier
 from .backend import Backend, Table
 from .choose import choose
 from .delta.backend import DELTA
+from .delta.sifting import SIFTED
 from .dense import COMPILE, EAGER, ONNX
 from .job import Job
 from .placed import PlacedModel
@@ -22,7 +23,7 @@ REFERENCE = Backend(
 )
 
 EDITS: Table[PlainModel | EditEvaluator] = Table(
-    "SPOOF", (REFERENCE, *map(with_rescoring, (EAGER, DELTA, ONNX, COMPILE))), (*DTYPES, "fp8", *RESCORED)
+    "SPOOF", (REFERENCE, *map(with_rescoring, (EAGER, DELTA, ONNX, COMPILE))), (*DTYPES, "fp8", *RESCORED, SIFTED)
 )
 SCREENS = Table("screening", (SCREEN,), ("fp32", "tf32", "fp16"))
 IMAGES = Table("MAP-Elites, which changes whole images", (EAGER, ONNX, COMPILE), tuple(DTYPES))

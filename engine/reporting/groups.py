@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..display.table import Percent, Row, Seconds, Table
 from ..errors import SpoofError
+from ..evaluate.delta.sifting import SIFTED
 from ..models.identity import computes_the_same
 from ..presets import TITLES
 from ..results.files import RESULT_FILE, find_saved
@@ -127,7 +128,7 @@ class Group:
 
     def marks(self) -> list[str]:
         """What makes its figures unlike those of a whole black-box run in fp32."""
-        precisions = sorted({str(run.config["precision"]) for run in self.runs})
+        precisions = sorted({str(run.config["precision"]).replace(SIFTED, "fp32") for run in self.runs})
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
         marks = [mark for mark in marks if mark != "fp32"]
         if self.config.get("screened"):

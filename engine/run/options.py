@@ -32,7 +32,7 @@ class DeviceOptions(TypedDict, total=False):
 
 class StudyOptions(DeviceOptions, total=False):
     backend: Annotated[str, Option("auto", help="auto, or one such as delta, onnx, compile, eager or reference")]
-    precision: Annotated[str, Option("auto", help="auto, fp32, tf32, fp16, bf16, fp8, fp16+fp32 or tf32+fp32")]
+    precision: Annotated[str, Option("auto", help="auto, fp32, or one such as tf32, fp16, fp16+fp32 or int16+fp32")]
     checkpoint: Annotated["Checkpoint | str | os.PathLike[str] | None", Option()]
     distributed: Annotated[bool, Option(False)]
 

@@ -150,7 +150,7 @@ def _peak_bytes(device: torch.device) -> int:
 def _peer(name: str, classifier: Classifier, setup: Setup, device: torch.device) -> dict[str, Any]:
     usual = "fp16" if device.type == "cuda" else "fp32"
     asked = setup.precision.removesuffix("+fp32")  # a bare model has no ties to score again
-    precision = "fp32" if name == "loop" else usual if asked in ("auto", "fp8") else asked
+    precision = "fp32" if name == "loop" else usual if asked in ("auto", "fp8", "int16") else asked
     began = time.perf_counter()
     with isolated(), arithmetic(device, tf32=precision == "tf32"):
         job = Job(PlacedModel(classifier, device), setup.targets or 1, 1, setup.batch_size)

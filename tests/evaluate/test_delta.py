@@ -205,7 +205,7 @@ def test_lost_gain_on_real_weights(pretrained):
 
 def test_auto_takes_the_delta_path_on_a_long_run_and_says_so():
     result = engine.spoof("resnet18:random", targets=[1, 2], device="cpu", callback=lambda _: True, callback_every=0)
-    assert "delta fp32" in result.config["backend_reason"]
+    assert "delta int16+fp32" in result.config["backend_reason"]
     assert result.config["backend_reason"] in result.summary()
 
 

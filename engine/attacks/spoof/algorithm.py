@@ -41,7 +41,7 @@ def make_step(wave: Wave, evaluator: EditEvaluator, depth: int) -> Callable[[], 
 
     def score() -> tuple[Tensor, Tensor, Tensor]:
         index, value = wave.propose(depth)
-        return index, value, evaluator.query(index, value)
+        return index, value, evaluator.sifted_query(index, value)
 
     if wave.goal.objective is None:
         return Replay(lambda: evaluator.commit(wave.judge(*score())), evaluator)

@@ -15,6 +15,7 @@ from .evaluator import DeltaEvaluator
 from .gpu_memory import STORAGE
 from .outlook import likely_speedup, limit_of
 from .planner import make_plan
+from .sifting import SIFTED, SiftingEvaluator, worth_sifting
 
 _PROMISING = 1.2  # the likely speed-up at which a plan is worth building and timing
 _CPU_COST = Cost(headroom=8, fixed=0.1, per_module=0.005, per_gigabyte=2)
@@ -23,6 +24,10 @@ _GPU_COST = Cost(headroom=8, fixed=10, per_module=0.05, per_gigabyte=2)  # kerne
 
 def _build(job: Job, precision: str) -> EditEvaluator:
     on_gpu = uses_triton(job.device)
+    if precision == SIFTED:
+        if job.model.plan(make_token_plan) or job.model.plan(make_plan).tail:
+            raise SpoofError("it is for CNNs that the delta path covers to their end")
+        return SiftingEvaluator(job, job.model.plan(make_plan))
     if (tokens := job.model.plan(make_token_plan)) and precision != "fp8":
         if precision == "fp16" and on_gpu and fits_half_kernels(tokens):
             return HalfTokenEvaluator(job, tokens)
@@ -41,11 +46,13 @@ def _offered(job: Job) -> list[str]:
 def _refusal(job: Job, precision: str) -> str | None:
     if precision == "fp8" and torch.cuda.get_device_capability(job.device) < (8, 9):
         return f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
+    if precision == SIFTED and (uses_triton(job.device) or not job.climbs_softmax):
+        return f"precision {SIFTED} is for SPOOF on a CPU and a softmax: not for sigmoids or an objective"
     return needs_graph(job, "the delta back end")
 
 
 def _automatic(job: Job, precision: str) -> bool:
-    return precision == "fp8" or (precision in ("auto", *_offered(job)) and not job.model.hooked)
+    return precision in ("fp8", SIFTED) or (precision in ("auto", *_offered(job)) and not job.model.hooked)
 
 
 def _objection(job: Job, rates: Rates) -> str | None:
@@ -60,9 +67,12 @@ def _objection(job: Job, rates: Rates) -> str | None:
 
 
 def _precisions(job: Job) -> list[str]:
-    if not uses_triton(job.device) and has_fast_bf16() and job.model.plan(make_token_plan):
-        return ["bf16"]
-    return half_on_a_gpu(job)
+    if uses_triton(job.device):
+        return half_on_a_gpu(job)
+    if job.model.plan(make_token_plan):
+        return ["bf16" if has_fast_bf16() else "fp32"]
+    plan = job.model.plan(make_plan)
+    return [SIFTED if job.climbs_softmax and not plan.tail and worth_sifting(job, plan) else "fp32"]
 
 
 DELTA = Backend("delta", _build, _refusal, _automatic, _objection, _precisions)

@@ -36,9 +36,9 @@ def reads_lists(plan: Plan, stage: Stage) -> bool:
 
 
 class CpuExecutor:
-    def __init__(self, plan: Plan, rows: int) -> None:
+    def __init__(self, plan: Plan, rows: int, has_rough_form: bool = False) -> None:
         self._plan = plan
-        self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows)
+        self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows, has_rough_form)
         listed = {stage.sources[0] for stage in plan.stages if reads_lists(plan, stage)}
         whole = {s for stage in plan.stages for s in (stage.inputs[1:] if reads_lists(plan, stage) else stage.inputs)}
         dense = plan.share_buffers(lambda number: number in whole and not plan.stages[number].exposed)
@@ -68,8 +68,9 @@ class CpuExecutor:
         self.native.rebuild(images.numpy())
         return self._read(len(images), base=True, delta=False)
 
-    def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
-        self.native.propagate(*buffers(index, change))
+    def propagate(self, index: Tensor, change: Tensor, rough: bool = False) -> list[Tensor]:
+        """A `rough` pass convolves its lists in 16 bits, and cannot be committed."""
+        self.native.propagate(*buffers(index, change), rough)
         return self._read(index.numel(), base=self._plan.tail is not None, delta=True)
 
     def commit(self, depth: Tensor) -> None:

@@ -35,6 +35,8 @@ class Executor(Protocol):
 
 
 class DeltaEvaluator(EditEvaluator):
+    has_rough_form = False  # whether the weights are also packed in 16 bits
+
     def __init__(self, job: Job, plan: Plan, precision: str) -> None:
         self.plan, self._fixed_depth = plan, job.speculation
         self._tail_batch = job.dense_batch()
@@ -57,7 +59,7 @@ class DeltaEvaluator(EditEvaluator):
         if job.model.is_heavy:
             # Each row's bases cost a dense pass, so a short job is timed more roughly.
             self.rows_to_time = max(2 * torch.get_num_threads(), job.queries // 1000)
-        return CpuExecutor(plan, self.wave_size)
+        return CpuExecutor(plan, self.wave_size, self.has_rough_form)
 
     def _on_gpu(self, job: Job, precision: str) -> Executor:
         sizes = (*bytes_needed(self.plan, precision), self.plan.multiply_adds(windowed=True))
@@ -80,22 +82,27 @@ class DeltaEvaluator(EditEvaluator):
         return self._fixed_depth or best_depth(rows, acceptance, self._overhead, self.batch_size // rows)
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
+        return self._score(*self._changes(index, value))
+
+    def commit(self, kept: Kept) -> None:
+        self.executor.commit(kept.depth)
+        if not self.plan.tail:
+            self._logits.copy_(kept.chosen(self._candidates, self._logits))
+
+    def _changes(self, index: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The proposals as the executor takes them."""
         if self.plan.preprocessing:
             change = self.plan.preprocessing.changes(self._images, index, value)
-            index = index.where(index < 0, index % self.plan.canvas_values)
-        else:
-            change = (value - self._canvas.gather(0, index.clamp(min=0)))[..., None, None, None]
+            return index.where(index < 0, index % self.plan.canvas_values), change
+        return index, (value - self._canvas.gather(0, index.clamp(min=0)))[..., None, None, None]
+
+    def _score(self, index: Tensor, change: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, change)
         if self.plan.tail:
             return self._finish(outputs)
         # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
         self._candidates = self._logits + outputs[0].reshape(*index.shape, -1)
         return self._candidates.flatten(0, 1)
-
-    def commit(self, kept: Kept) -> None:
-        self.executor.commit(kept.depth)
-        if not self.plan.tail:
-            self._logits.copy_(kept.chosen(self._candidates, self._logits))
 
     def _network_inputs(self, images: Tensor) -> Tensor:
         if not self.plan.preprocessing:

@@ -9,6 +9,7 @@ from typing import Any
 from ...display.table import Seconds, Table, as_text, write_csv
 from ...errors import SpoofError
 from ...evaluate.choose import candidates
+from ...evaluate.delta.sifting import SIFTED
 from ...evaluate.job import Job
 from ...evaluate.placed import PlacedModel
 from ...evaluate.tables import EDITS, SCREENS
@@ -56,8 +57,8 @@ class Reproduction:
             self._models.append((lines, count))
             job = Job(PlacedModel(classifier, self._device), 1, 1)
             candidates(SCREENS if narrowing.screen else EDITS, job, backend, precision)
-        if precision == "fp8" and any(line.before.recipe.attack != "spoof" for line in self._lines):
-            raise SpoofError("only SPOOF has fp8: leave the other attacks out")
+        if precision in ("fp8", SIFTED) and any(line.before.recipe.attack != "spoof" for line in self._lines):
+            raise SpoofError(f"only SPOOF has {precision}: leave the other attacks out")
         self._cells = [
             f for line in self._lines for s in (line.before, line.fooling, line.after) if s for f in s.cells.values()
         ]
