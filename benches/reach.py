@@ -23,11 +23,12 @@ import engine
 from engine.errors import cause_of
 from engine.evaluate.job import Job
 from engine.evaluate.placed import PlacedModel
-from engine.logs import suppressed_logs
 from engine.models.modes import CPU, isolated
 from engine.run.options import Metrics
 from engine.studies.bench import time_passes, window_rates
 from engine.studies.peers import passes_of
+
+from .files import exported
 
 _TARGETS = 16
 _JOB_SECONDS = 150  # on the bare model: long enough for `auto` to look for fast paths, and too short to compile for
@@ -61,13 +62,6 @@ def enlivened(model: Any) -> nn.Module:
     model.train()(torch.randn(2, *model.pretrained_cfg["input_size"]))
     calibrated: nn.Module = model.eval()
     return calibrated
-
-
-def exported(classifier: engine.Classifier, folder: Path) -> engine.Classifier:
-    with isolated(), suppressed_logs():
-        torch.onnx.export(PlacedModel(classifier, CPU).program, f=folder / "model.onnx", dynamo=True, verbose=False)
-    scaling: dict[str, Any] = {"mean": classifier.mean, "std": classifier.std} if classifier.mean else {}
-    return engine.Classifier(folder / "model.onnx", classifier.input_shape, outputs="logits", **scaling)
 
 
 def bare_rate(file: engine.Classifier, seconds: float) -> float:
