@@ -31,10 +31,14 @@ def count_work(model: OnnxModel, image_shape: Sequence[int]) -> Work:
         factor = node.input[3 if node.op_type.startswith("Q") else 1]  # a quantised input has a scale and a zero
         if not {node.input[0], factor, node.output[0]} <= shapes.keys():
             return Work(0, 0)
-        terms = math.prod(shapes[factor][1:]) if is_convolution else shapes[node.input[0]][-1]
-        multiply_adds += terms * math.prod(shapes[node.output[0]])
-        if not is_convolution and factor in weights:
-            linear_weights += math.prod(weights[factor])
+        given, weight, made = shapes[node.input[0]], shapes[factor], shapes[node.output[0]]
+        if is_convolution:
+            multiply_adds += math.prod(weight[1:]) * math.prod(given if node.op_type == "ConvTranspose" else made)
+        elif len(weight) == 2:  # a linear layer, whichever way round it is stored
+            multiply_adds += math.prod(weight) * math.prod(made[:-1])
+            linear_weights += math.prod(weight)
+        else:
+            multiply_adds += given[-1] * math.prod(made)
     return Work(multiply_adds // len(batch), linear_weights)
 
 

@@ -266,6 +266,18 @@ def test_a_files_work_is_counted_for_one_image(name, tmp_path):
     assert model.multiply_adds == 432 * 27 + 432 * 5
 
 
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda g, x: g.Gemm(g.Transpose(g.Flatten(x)), g.weights(216, 5), transA=1), 216 * 5),
+        (lambda g, x: g.Flatten(g.ConvTranspose(x, g.weights(3, 3, 2, 2), strides=[2, 2])), 216 * 12),
+        (with_integer_weights, 432 * 3 + 432 * 5),
+    ],
+)
+def test_transposed_and_quantised_layers_are_counted(body, expected, tmp_path):
+    assert placing.PlacedModel(classifier_of(tmp_path, body=body), torch.device("cpu")).multiply_adds == expected
+
+
 def test_a_file_and_its_module_take_the_same_batch(tmp_path):
     module = timm.create_model("mobilenetv2_035").eval()
     shape = (3, 96, 96)
