@@ -21,11 +21,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--json", type=Path, default=Path("runs/cpu.json"))
+    parser.add_argument("--precision", default="fp32")
     given = parser.parse_args()
     given.json.parent.mkdir(parents=True, exist_ok=True)
     reports = []
     for model in given.models:
-        reports.append(bench(Setup({"model": model}, "cpu", after=1500), ROWS))
+        reports.append(bench(Setup({"model": model}, "cpu", precision=given.precision, after=1500), ROWS))
         print(format_report(reports[-1]), end="\n\n", flush=True)
         given.json.write_text(json.dumps(reports, indent=1) + "\n")
 
