@@ -44,6 +44,29 @@ void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std:
     executor.add_stage(std::move(stage), arrays, buffer<float>(scale, shape[0]), buffer<float>(bias, shape[0]));
 }
 
+Box box_of(Array change) { return {int(change.shape(2)), int(change.shape(3)), int(change.shape(4))}; }
+
+void estimate(DeltaExecutor& executor, Array index, Array change, std::vector<std::array<std::optional<py::array>, 3>> maps,
+              Array gains) {
+    const int depth = int(index.shape(0)), rows = int(index.shape(1));
+    std::vector<Slopes> slopes;
+    for (int number = 0; number < executor.stages(); ++number) {
+        const Stage& stage = executor.stage(number);
+        const auto values = [&](const std::optional<py::array>& map) -> const float* {
+            return map ? buffer<float>(*map, int64_t(rows) * stage.height * stage.width * stage.padded()) : nullptr;
+        };
+        const auto& [base, before, after] = maps.at(number);
+        if (stage.borrows_base() || (stage.keeps_base && !base)) throw std::invalid_argument("a stage has no base");
+        slopes.push_back({values(base), values(before), values(after)});
+    }
+    const Box box = box_of(change);
+    const int64_t* places = buffer<int64_t>(index, int64_t(depth) * rows);
+    const float* changes = buffer<float>(change, index.size() * box.channels * box.height * box.width);
+    float* out = buffer<float>(gains, index.size());
+    Released released;
+    executor.estimate(places, changes, box, depth, rows, slopes.data(), out);
+}
+
 }  // namespace
 
 void bind_delta(py::module_& module) {
@@ -69,11 +92,12 @@ void bind_delta(py::module_& module) {
         .def("propagate", [](DeltaExecutor& executor, Array index, Array change, bool rough) {
             const int depth = int(index.shape(0));
             const int64_t* places = buffer<int64_t>(index, int64_t(depth) * executor.rows());
-            const Box box{int(change.shape(2)), int(change.shape(3)), int(change.shape(4))};
+            const Box box = box_of(change);
             const float* changes = buffer<float>(change, index.size() * box.channels * box.height * box.width);
             Released released;
             executor.propagate(places, changes, box, depth, rough);
         })
+        .def("estimate", estimate)
         .def("commit", [](DeltaExecutor& executor, Array depth) {
             const int64_t* depths = buffer<int64_t>(depth, executor.rows());
             Released released;

@@ -6,6 +6,7 @@ from torch import Tensor
 WORD = 0xFFFFFFFF
 # A counter's last word keeps the uses apart. SPOOF's proposals have 0, and CPPN mutations (csrc/philox.h) 2.
 DIRECT_STREAM = 1
+AUDIT_STREAM = 3
 # Parents are drawn as SPOOF's places are, with a repeat number that no target reaches.
 PARENT_STREAM = 0x7FFFFFFF
 

@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 
 #include "packing.h"
@@ -55,7 +56,7 @@ void DeltaExecutor::rebuild(const float* images, int rows) {
     candidates_.clear();
 }
 
-void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box, int depth, bool rough) {
+void DeltaExecutor::list_candidates(const int64_t* index, const float* change, Box box, int depth) {
     const Stage& input = stage(0);
     const int width = int(input.reach[1].size());  // of the canvas
     const int64_t area = int64_t(input.reach[0].size()) * width, values = int64_t(box.channels) * box.height * box.width;
@@ -73,14 +74,40 @@ void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box
                 throw std::length_error("a box is smaller than its window");
             candidates_.push_back({slot, row, int(index[slot] / area), place / width, place % width, own});
         }
+}
+
+void DeltaExecutor::propagate(const int64_t* index, const float* change, Box box, int depth, bool rough) {
+    list_candidates(index, change, box, depth);
     run({candidates_.data(), box, nullptr, rough});
     committable_ = !rough;
+}
+
+void DeltaExecutor::estimate(const int64_t* index, const float* change, Box box, int depth, int rows, const Slopes* slopes,
+                             float* gains) {
+    if (max_rows_) throw std::logic_error("an executor that keeps bases makes no estimates");
+    rows_ = rows;
+    list_candidates(index, change, box, depth);
+    run({candidates_.data(), box, nullptr, true, slopes});
+    std::fill_n(gains, slots_, 0.0f);
+    for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) {
+        double gain = 0;
+        for (const Stage& stage : stages_)
+            for (int block = 0; stage.terms && block < stage.blocks(); ++block) {
+                const Window& window = stage.windows[candidate];
+                const float* terms = stage.terms + size_t(block) * stage.positions + window.first;
+                gain = std::accumulate(terms, terms + window.height * window.width, gain);
+            }
+        gains[candidates_[candidate].slot] = float(gain);
+    }
+    rows_ = 0;
+    candidates_.clear();
 }
 
 void DeltaExecutor::lay_out(const Pass& pass) {
     const bool fresh = pass.images;
     constexpr double slack = 0.5;
-    size_t journal = 0;
+    size_t journal = 0, terms = 0;
+    const Slopes* slopes = pass.slopes;
     tasks_.clear();
     for (Stage& stage : stages_) {
         stage.windows.clear();
@@ -97,7 +124,9 @@ void DeltaExecutor::lay_out(const Pass& pass) {
         stage.chunks = count_chunks(stage, team_.size());
         tasks_.push_back(stage.chunks * stage.blocks());
         const size_t size = size_t(stage.positions) * stage.padded();
-        if (stage.keeps_base) journal += size;
+        stage.slopes = slopes ? slopes++ : nullptr;
+        if (stage.has_journal()) journal += size;
+        if (stage.is_weighed()) terms += size_t(stage.positions) * stage.blocks();
         if (stage.dense_buffer >= 0) dense_[stage.dense_buffer].reserve(size, slack);
         if (stage.list_buffer >= 0) {
             Lists& lists = lists_[stage.list_buffer];
@@ -107,10 +136,12 @@ void DeltaExecutor::lay_out(const Pass& pass) {
             lists.spans.reserve(size_t(stage.positions) * stage.blocks(), slack);
         }
     }
-    float* next = journal_.reserve(journal, slack);
+    float *next = journal_.reserve(journal, slack), *next_terms = terms_.reserve(terms, slack);
     for (Stage& stage : stages_) {
-        stage.journal = stage.keeps_base ? next : nullptr;
-        if (stage.keeps_base) next += size_t(stage.positions) * stage.padded();
+        stage.journal = stage.has_journal() ? next : nullptr;
+        if (stage.has_journal()) next += size_t(stage.positions) * stage.padded();
+        stage.terms = stage.is_weighed() ? next_terms : nullptr;
+        if (stage.is_weighed()) next_terms += size_t(stage.positions) * stage.blocks();
         const bool unchanged = stage.activation == Activation::none;
         stage.dense = stage.dense_buffer >= 0 ? dense_[stage.dense_buffer].data() : unchanged ? stage.journal : nullptr;
         const Lists* lists = stage.list_buffer >= 0 ? &lists_[stage.list_buffer] : nullptr;

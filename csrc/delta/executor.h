@@ -19,10 +19,13 @@ public:
     // `weights` are a convolution's, as conv2d takes them, or an average's matrix for each axis.
     void add_stage(Stage stage, const std::vector<const float*>& weights, const float* scale, const float* bias);
     const Stage& stage(int number) const { return stages_.at(number); }
+    int stages() const { return int(stages_.size()); }
     int rows() const { return rows_; }
 
     void rebuild(const float* images, int rows);
     void propagate(const int64_t* index, const float* change, Box box, int depth, bool rough);
+    // For each slot, its Δ in every stage, weighed by that stage's slopes and summed. It needs no `rebuild`.
+    void estimate(const int64_t* index, const float* change, Box box, int depth, int rows, const Slopes* slopes, float* gains);
     void commit(const int64_t* depth);
     // N×C×H×W: for each row its base, or with `delta`, for each slot of the last pass its Δ or base + Δ.
     void read(int number, bool base, bool delta, float* out, int64_t count) const;
@@ -34,6 +37,7 @@ private:
         Arena<Span> spans;
     };
 
+    void list_candidates(const int64_t* index, const float* change, Box box, int depth);
     void lay_out(const Pass& pass);
     void run(const Pass& pass);
 
@@ -45,7 +49,7 @@ private:
     std::vector<Candidate> candidates_;
     std::vector<int> tasks_, kept_;
     Arena<Scratch> scratch_;
-    Arena<float> journal_;
+    Arena<float> journal_, terms_;
     std::vector<Arena<float>> dense_;
     std::vector<Lists> lists_;
 };

@@ -31,7 +31,7 @@ inline void round_lists(const Stage& stage, Task task) {
 
 enum class Rule { fresh, done, linear, relu, other };
 
-template <Rule RULE>
+template <Rule RULE, bool WEIGHS = false>
 void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scratch) {
     const int block = task.block, width = stage.width_of(block);
     const float* scale = (stage.runs_rough() ? stage.rough_scale : stage.scale).data() + block * BLOCK;
@@ -47,14 +47,21 @@ void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scra
         const Spot spot = scratch.spots[i], later = scratch.spots[std::min(i + AHEAD, task.count - 1)];
         const size_t own = stage.offset(block, task.first + i), begin = entry;
         const float* sums = scratch.tile + i * width;
-        float* base = has_base ? stage.base(spot.row, block, spot.y, spot.x) : nullptr;
+        const float* base = has_base ? stage.base(spot.row, block, spot.y, spot.x) : nullptr;
         const float* later_base = has_base ? stage.base(later.row, block, later.y, later.x) : nullptr;
         const int added = stage.addend ? stage.addend->windows[spot.candidate].find(spot.y, spot.x) : -1;
         const float* addend = added < 0 ? nullptr : stage.addend->dense + stage.addend->offset(block, added);
         // Written in place: copying a local one would wait for every store before it to reach memory.
         Span* span = values ? stage.spans + size_t(block) * stage.positions + task.first + i : nullptr;
         if (span) span->begin = uint32_t(entry - lists);
-        Vec size{};
+        const size_t here = stage.in_slopes(spot.row, block, spot.y, spot.x);
+        const size_t ahead = stage.in_slopes(later.row, block, later.y, later.x);
+        Vec size{}, term{};
+        const auto weigh = [&](const float* slopes, int c, Vec x) {
+            if (!slopes) return;
+            if (c % 16 == 0) __builtin_prefetch(slopes + ahead + c);
+            term += load(slopes + here + c) * x;
+        };
 #pragma GCC unroll 4
         for (int cut = 0; cut < BLOCK / CUT; ++cut) {
             uint32_t used = 0;
@@ -64,9 +71,10 @@ void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scra
                 if (has_base && c % 16 == 0) __builtin_prefetch(later_base + c);
                 if (addend && c % 16 == 0) __builtin_prefetch(addend + AHEAD * width + c);
                 Vec x = RULE == Rule::done ? load(sums + c) : load(sums + c) * load(scale + c) + load_or_zero(addend, c);
+                if constexpr (WEIGHS) weigh(stage.slopes->before, c, x);
                 if constexpr (RULE == Rule::fresh) {
                     x += load(bias + c);
-                    if (has_base) store(base + c, x);
+                    if (has_base) store(stage.own_base(spot.row, block, spot.y, spot.x) + c, x);
                     // Padding stays zero whatever the activation makes of it: no weights are stored for it.
                     x = activate(stage, x);
                     for (int lane = std::max(stage.channels - block * BLOCK - c, 0); lane < LANES; ++lane) x[lane] = 0;
@@ -74,6 +82,7 @@ void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scra
                     if (may_commit) stream(journal + own + c, x);  // read again only if the proposal is accepted
                     x = RULE == Rule::relu ? relu_difference(load(base + c), x) : difference(stage, load(base + c), x);
                 }
+                if constexpr (WEIGHS) weigh(stage.slopes->after, c, x);
                 if (dense) store(dense + own + c, x);
                 if (values) {
                     const uint32_t mask = pack_non_zero(x, c, values + entry, channels + entry);
@@ -85,9 +94,17 @@ void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scra
             if (span) span->ends[cut] = uint8_t(entry - begin), span->used[cut] = used;
         }
         if (stage.rough_values) span->unit = total(size) / ROUGH_TOTAL;
+        if constexpr (WEIGHS) stage.terms[size_t(block) * stage.positions + task.first + i] = total(term);
     }
     if (stage.rough_values) round_lists(stage, task);
     end_streaming();
+}
+
+template <bool WEIGHS>
+void finish_difference(const Pass& pass, const Stage& stage, Task task, const Scratch& scratch) {
+    if (stage.activation == Activation::none) return finish<Rule::linear, WEIGHS>(pass, stage, task, scratch);
+    if (stage.activation == Activation::relu) return finish<Rule::relu, WEIGHS>(pass, stage, task, scratch);
+    finish<Rule::other, WEIGHS>(pass, stage, task, scratch);
 }
 
 void run_stage(const Pass& pass, const Stage& stage, Task task, Scratch& scratch) {
@@ -95,15 +112,13 @@ void run_stage(const Pass& pass, const Stage& stage, Task task, Scratch& scratch
     operate(pass, stage, task, scratch);
     if (pass.images) return finish<Rule::fresh>(pass, stage, task, scratch);
     if (stage.borrows_base()) return finish<Rule::done>(pass, stage, task, scratch);
-    if (stage.activation == Activation::none) return finish<Rule::linear>(pass, stage, task, scratch);
-    if (stage.activation == Activation::relu) return finish<Rule::relu>(pass, stage, task, scratch);
-    finish<Rule::other>(pass, stage, task, scratch);
+    (stage.terms ? finish_difference<true> : finish_difference<false>)(pass, stage, task, scratch);
 }
 
 void commit(const Stage& stage, const Window& window, int row) {
     for (int block = 0; block < stage.blocks(); ++block)
         for (int y = 0; y < window.height; ++y) {
-            float* base = stage.base(row, block, window.top + y, window.left);
+            float* base = stage.own_base(row, block, window.top + y, window.left);
             const float* delta = stage.journal + stage.offset(block, window.first + y * window.width);
             for (int c = 0, line = window.width * stage.width_of(block); c < line; c += LANES)
                 store(base + c, load(base + c) + load(delta + c));

@@ -65,6 +65,12 @@ struct Range {
     int low, high;
 };
 
+// What an estimate reads in place of a stage's own bases. Each is N×H×W×padded channels, or null.
+struct Slopes {
+    const float* base;
+    const float *before, *after;  // the weight in the estimate of each value of Δ, before and after the activation
+};
+
 struct Stage {
     Kind kind;
     int channels, height, width;
@@ -92,8 +98,12 @@ struct Stage {
     float *values, *rough_values;  // a rough value is 16 bits, twice over; null in other passes
     uint8_t* value_channels;
     Span* spans;
+    const Slopes* slopes;  // null unless the pass is an estimate
+    float* terms;  // of the estimate, for each block and position; null if the stage has no weight in it
 
     bool borrows_base() const { return activation != Activation::none && !keeps_base; }
+    bool has_journal() const { return keeps_base && (!slopes || activation == Activation::none); }
+    bool is_weighed() const { return slopes && (slopes->before || slopes->after); }
     bool runs_rough() const { return !rough.panels.empty() && sources[0]->rough_values; }
     int padded() const { return round_up(channels, ALIGN); }
     int blocks() const { return (channels + BLOCK - 1) / BLOCK; }
@@ -101,7 +111,13 @@ struct Stage {
     size_t offset(int block, int position) const {
         return size_t(block) * BLOCK * positions + size_t(position) * width_of(block);
     }
-    float* base(int row, int block, int y, int x) const {
+    size_t in_slopes(int row, int block, int y, int x) const {
+        return ((size_t(row) * height + y) * width + x) * padded() + block * BLOCK;
+    }
+    const float* base(int row, int block, int y, int x) const {
+        return slopes ? slopes->base + in_slopes(row, block, y, x) : own_base(row, block, y, x);
+    }
+    float* own_base(int row, int block, int y, int x) const {
         const size_t area = size_t(height) * width;
         return bases.data() + (size_t(row) * padded() + block * BLOCK) * area + (size_t(y) * width + x) * width_of(block);
     }
@@ -121,6 +137,7 @@ struct Pass {
     Box box;
     const float* images;  // set for a fresh pass, which carries whole values and writes the bases
     bool rough;  // in 16 bits where a stage can be, and never committed
+    const Slopes* slopes = nullptr;  // for each stage, in an estimate
 };
 
 struct Task {

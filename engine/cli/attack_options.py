@@ -21,6 +21,13 @@ def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--levels", type=levels, help="values that a pixel can take (default: 256), or none")
     group.add_argument("--speculation", type=int, metavar="N", help="proposals of one target scored at once")
     group.add_argument("--screen", action="store_const", const=True, help="faster, but uses gradients: not black-box")
+    group.add_argument(
+        "--screen-groups",
+        dest="screen",
+        action="store_const",
+        const="groups",
+        help="faster still on a ViT, but it may crawl",
+    )
     group = parser.add_argument_group("--attack direct or cppn")
     group.add_argument("--preset", choices=PRESETS["direct"], help="the paper's sizes (default: original)")
     group.add_argument("--population", type=int, metavar="N", help="in place of the preset's")

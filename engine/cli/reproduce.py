@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--budget", type=fraction, default=1, metavar="SHARE", help="of the paper's queries, such as 0.1"
     )
-    group.add_argument("--screen", action="store_true", help="screened SPOOF, for transformers: not black-box")
+    group.add_argument("--screen", action="store_true", help="screened SPOOF: faster, but not black-box")
     group = parser.add_argument_group("retraining, in mnist and table3")
     add_natural_arguments(group, required=False)
     group.add_argument("--fooling-images", type=int, metavar="N", help="for each (default: 12 a class; mnist, 40)")

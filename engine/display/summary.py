@@ -90,9 +90,22 @@ def fooling_summary(columns: Columns, labels: Sequence[str], config: dict[str, A
         lines.append(f"… and {len(rows) - most_rows:,} more")
     queries = int(columns["queries"].sum())
     seconds = config["timings"]["search"]
-    unit = f"proposals and {config['model_calls']:,} model calls" if config.get("screened") else "queries"
+    unit = f"proposals and {config['model_calls']:,} exact evaluations" if config.get("screened") else "queries"
     work = f"{queries:,} {unit} in {seconds:.1f} s ({queries / max(seconds, 1e-9):,.0f} a second)"
-    return _summary([*lines, "", fooling_headline(columns)], work, columns, config)
+    lines += ["", fooling_headline(columns)]
+    if screening := config.get("screening"):
+        lines.append(_screening_notice(screening))
+    return _summary(lines, work, columns, config)
+
+
+def _screening_notice(found: dict[str, Any]) -> str:
+    if not found["screened"]:
+        return "The screen stood aside throughout, since it would have saved no time."
+    low, high = found["missed_gain_interval"]
+    return (
+        f"The screen passed {found['passed']:.1%} of the proposals, counting {1 - found['screened']:.1%} for which it "
+        f"stood aside, and missed about {found['missed_gain']:.1%} of the gain (95% interval {low:.1%} to {high:.1%})."
+    )
 
 
 def adversarial_headline(columns: Columns, config: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -71,8 +72,26 @@ class ImageEvaluator(EditEvaluator):
         """In fp32 and on the job's device, for any number of images in [0, 1]."""
 
 
-class Screen(WaveEvaluator, ABC):
-    """Guesses which proposals will gain, from the model's gradients. Unlike the others, it may be wrong."""
+class Costs(NamedTuple):
+    """In exact evaluations. They are counted and not timed, so that a run repeats."""
+
+    gradient: float
+    estimate: float
+
+
+class Estimator(ABC):
+    """Guesses gains from the model's gradients, for a sieve in front of any `EditEvaluator`. It may be wrong."""
+
+    rows: int  # the most images at once
+    costs: Costs
+
+    @abstractmethod
+    def gains(self, images: Tensor, score: Callable[[Tensor], Tensor], index: Tensor, value: Tensor) -> Tensor:
+        """For proposals (count, rows), each made alone: the likely rise in `score`, a function of the logits."""
+
+
+class GroupScreen(WaveEvaluator, ABC):
+    """For the grouped search: it both guesses gains and scores whole images, in one pass."""
 
     @abstractmethod
     def begin(self, rows: int) -> None: ...

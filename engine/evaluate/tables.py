@@ -14,7 +14,7 @@ from .placed import PlacedModel
 from .protocol import EditEvaluator, ImageEvaluator, PlainModel
 from .rescoring import RESCORED, with_rescoring
 from .runtimes import DTYPES
-from .screen.tokens import SCREEN
+from .screen.groups import GROUPS
 
 REFERENCE = Backend(
     "reference",
@@ -25,7 +25,7 @@ REFERENCE = Backend(
 EDITS: Table[PlainModel | EditEvaluator] = Table(
     "SPOOF", (REFERENCE, *map(with_rescoring, (EAGER, DELTA, ONNX, COMPILE))), (*DTYPES, "fp8", *RESCORED, SIFTED)
 )
-SCREENS = Table("screening", (SCREEN,), ("fp32", "tf32", "fp16"))
+GROUPED = Table("the grouped search", (GROUPS,), ("fp32", "tf32", "fp16"))
 IMAGES = Table("MAP-Elites, which changes whole images", (EAGER, ONNX, COMPILE), tuple(DTYPES))
 
 

@@ -40,6 +40,18 @@ def with_constants_computed(graph: Graph) -> Graph:
     return graph.rewritten(lambda _, node: node if node.sources else Interpreter([node], [], node)())
 
 
+def out_of_place(graph: Graph) -> Graph:
+    """With no value overwritten, as a gradient through `embedding /= embedding.norm()` needs."""
+
+    def plain(_: Node, node: Node) -> Node:
+        if node.schema and node.schema.is_mutable:
+            overloads = getattr(torch.ops.aten, node.name, None)
+            node.operation = getattr(overloads, node.schema.overload_name or "default", node.operation)
+        return node
+
+    return graph.rewritten(plain)
+
+
 def prepared(graph: Graph, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Its forward pass in channels last, in fp32 or under bf16 autocast. The weights of products are converted once."""
     uses = graph.uses()

@@ -24,7 +24,7 @@ Runs = Result | str | os.PathLike[str] | Iterable[Result | str | os.PathLike[str
 
 POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are then over classes."
 _MARKS = {"screened": "screened", "stopped": "stopped early"}
-_SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened")
+_SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened", "sieve")
 
 
 def each_result(runs: Runs) -> Iterator[Result]:
@@ -132,7 +132,7 @@ class Group:
         marks = [f"mixed precisions ({', '.join(precisions)})"] if len(precisions) > 1 else precisions
         marks = [mark for mark in marks if mark != "fp32"]
         if self.config.get("screened"):
-            marks.append("screened")
+            marks.append("screened" if self.config.get("sieve") else "screened in groups")
         if silent := sum(int(run.success.isnan().sum()) for run in self.runs):
             marks.append(f"no signal in {silent:,} of {sum(len(run.targets) for run in self.runs):,} climbs")
         return [*marks, "stopped early"] if any(run.config["stopped"] for run in self.runs) else marks

@@ -14,7 +14,7 @@ class ClimbLog(NamedTuple):
 
     steps: Tensor  # int32
     offsets: Tensor
-    effective_steps: Tensor  # the same, but under screening, the steps at which their groups were kept
+    effective_steps: Tensor  # the same, but in the grouped search, the steps at which their groups were kept
 
     def replay_(self, images: Tensor, streams: Streams, until: int, rows: Iterable[int] | None = None) -> Tensor:
         """Turn the start images, of all rows or of these, into those that stood after step `until`."""

@@ -59,7 +59,7 @@ def climb(wave: Wave, evaluator: EditEvaluator) -> Iterator[int]:
     acceptance = USUAL_ACCEPTANCE if wave.steps.start else 0.5
     decided = int(state.step.sum())
     accepted = 0
-    while (left := (state.end - state.step).cpu()).any():
+    while (left := wave.left()).any():
         depth = evaluator.depth(left > 0, acceptance)
         passes = min(evaluator.burst, ceil_div(int(left.max()), depth))
         for _ in range(passes):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ...errors import SpoofError
-from ...evaluate.backend import Table
+from ...evaluate.backend import Table, needs_graph
 from ...evaluate.job import Job
 from ...evaluate.placed import PlacedModel
-from ...evaluate.protocol import EditEvaluator, PlainModel, Screen
-from ...evaluate.tables import EDITS, SCREENS
+from ...evaluate.protocol import EditEvaluator, GroupScreen, PlainModel
+from ...evaluate.screen.estimators import first_screened_step, make_estimator
+from ...evaluate.tables import EDITS, GROUPED
 from ...evaluate.waves import MAX_DEPTH
 from ...integers import ceil_div, whole_number
 from ...kernels.climb.draw import make_streams
@@ -29,14 +30,15 @@ from ...run.workers import Message
 from ...store import digest_of
 from ..goal import Objective, make_goal
 from .algorithm import algorithm_1, climb
-from .screened import screened_climb
+from .grouped import grouped_climb
+from .sieve import Sieve, sieved_climb
 from .start import start_images
 from .state import SpoofState
 from .wave import Wave
 
 _EXCHANGE_SECONDS = 2.0
 
-Climber = PlainModel | EditEvaluator | Screen
+Climber = PlainModel | EditEvaluator | GroupScreen
 
 
 def spoof(
@@ -50,13 +52,16 @@ def spoof(
     stop_at: float | None = None,
     objective: Objective | None = None,
     speculation: int | None = None,
-    screen: bool = False,
+    screen: bool | str = False,
     **options: Unpack[RunOptions],
 ) -> Result:
     """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
     budget = whole_number("T", T, 1)
     goal = make_goal(objective, stop_at)
     shared = with_defaults(options, "spoof")
+    if screen not in (None, False, True, "sieve", "groups"):
+        raise SpoofError(f'screen must be False, True or "groups", not {screen!r}')
+    sieved = screen in (True, "sieve")
     if speculation is not None:
         speculation = whole_number("speculation", speculation, 1, MAX_DEPTH)
         if speculation > (shared["batch_size"] or MAX_DEPTH):
@@ -66,23 +71,35 @@ def spoof(
         streams = make_streams(shape, classifier.targets(targets), seed, levels)
         check_memory(len(streams.targets), shape, classifier.num_classes)
         goal = goal._replace(activation=classifier.activation)
-        state = SpoofState(streams, start_images(init, shape, streams), goal, run.device)
+        state = SpoofState(streams, start_images(init, shape, streams), goal, run.device, sieved)
         rows = ceil_div(len(streams.targets), run.workers.count)
         placed = PlacedModel(classifier, run.device)
         job = Job(placed, rows, budget, shared["batch_size"], speculation, has_objective=bool(objective))
         config = {"attack": "spoof", "T": budget, "screened": bool(screen), **state.settings(init)}
-        return run.perform(SpoofAttack(run, SCREENS if screen else EDITS, job, config, state))
+        if sieved:
+            check_sieve(job, shared["backend"])
+            config["sieve"] = True
+        return run.perform(SpoofAttack(run, GROUPED if screen == "groups" else EDITS, job, config, state))
+
+
+def check_sieve(job: Job, backend: str) -> None:
+    if refusal := needs_graph(job, "screening reads the model's gradients, so it"):
+        raise SpoofError(refusal)
+    if backend == "reference":
+        raise SpoofError("the reference back end is Algorithm 1 alone, so it takes no screen")
 
 
 class SpoofAttack(Attack[Climber, Result]):
     budget_name = "T"
 
     def __init__(self, run: Run, table: Table[Climber], job: Job, config: dict[str, Any], state: SpoofState) -> None:
-        start = {"the start images' hash": digest_of({"": state.start})}
+        start = {"the start images' hash": digest_of({"": state.start}), "sieve": config.get("sieve")}
         super().__init__(run, table, job, config, state.goal.identity(run, state.streams.targets) | start)
         self._state = state
         self._wave: Wave | None = None
         self._wave_size = 0
+        self._sieved = "sieve" in config
+        self._sieve: Sieve | None = None
         self._mine = torch.zeros_like(state.steps, dtype=torch.bool)
         self._settled = run.workers.count == 1
         self._others: list[Message] = []  # their waves, as last heard of
@@ -95,8 +112,10 @@ class SpoofAttack(Attack[Climber, Result]):
     def advance(self) -> Iterator[None]:
         evaluator = self.scoring.evaluator()
         self._wave_size = evaluator.wave_size
+        if self._sieved and isinstance(evaluator, EditEvaluator):
+            self._sieve = self._sieve_for(evaluator)
         while wave := self._state.next_wave(self.budget, evaluator.wave_size, self._mine):
-            for count in _climb(wave, evaluator):
+            for count in _climb(wave, evaluator, self._sieve):
                 self._wave = wave
                 self._state.count_calls(count)
                 yield
@@ -109,7 +128,7 @@ class SpoofAttack(Attack[Climber, Result]):
             yield
 
     def recover(self) -> bool:
-        self._wave = None
+        self._wave = self._sieve = None
         return super().recover()
 
     def agree(self, stop: bool) -> bool:
@@ -149,6 +168,14 @@ class SpoofAttack(Attack[Climber, Result]):
         config |= {"wave_size": self._wave_size, "model_calls": state.model_calls}
         return state.result(logits, self.classifier.labels, config)
 
+    def _sieve_for(self, evaluator: EditEvaluator) -> Sieve | None:
+        """None if the run ends before a sieve would begin."""
+        job = self.scoring.job
+        first_step = first_screened_step(job, evaluator, len(self._state.steps))
+        if first_step >= self.budget:
+            return None
+        return Sieve(make_estimator(job, evaluator), int(first_step))
+
     def _live(self) -> Message:
         if not (wave := self._wave):
             return {}
@@ -167,8 +194,12 @@ class SpoofAttack(Attack[Climber, Result]):
         return any(message["stop"] for message in messages)
 
 
-def _climb(wave: Wave, evaluator: Climber) -> Iterator[int]:
+def _climb(wave: Wave, evaluator: Climber, sieve: Sieve | None) -> Iterator[int]:
     """Take a wave through its slice, yielding how many images the model has scored since."""
     if isinstance(evaluator, PlainModel):
         return algorithm_1(wave, evaluator)
-    return screened_climb(wave, evaluator) if isinstance(evaluator, Screen) else climb(wave, evaluator)
+    if isinstance(evaluator, GroupScreen):
+        return grouped_climb(wave, evaluator)
+    if sieve and wave.steps.stop > sieve.first_step:
+        return sieved_climb(wave, evaluator, sieve)
+    return climb(wave, evaluator)

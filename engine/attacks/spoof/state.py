@@ -1,5 +1,6 @@
 """Every target's climb between slices: its image, its step, and the log of what it accepted."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from ...results.base import predicted_by
 from ...results.climb_log import ClimbLog
 from ...results.result import History, Result
 from ..goal import HISTORY_POINTS, Goal
+from .audit import Audit, findings
 from .wave import Wave
 
 SLICE = 1024  # steps between fresh scores of the current image
@@ -30,13 +32,15 @@ def history_steps(last: int) -> Tensor:
 
 
 class SpoofState:
-    def __init__(self, streams: Streams, start: Tensor, goal: Goal, device: torch.device) -> None:
+    def __init__(self, streams: Streams, start: Tensor, goal: Goal, device: torch.device, sieved: bool = False) -> None:
         self.streams, self.start, self.goal = streams, start, goal
         count = len(streams.targets)
         self._images = unpack(start).to(device).expand(count, -1, -1, -1).clone(memory_format=torch.contiguous_format)
         self.steps = torch.zeros(count, dtype=torch.int64, device="cpu")
         self.odds = torch.full((count,), math.nan, dtype=torch.float32, device="cpu")
         self._log = [np.empty(0, ENTRY)]
+        # Each row's `Audit`: at the end of its last whole slice, to which a resumed run goes back, and now.
+        self._audits = np.tile(np.array(dataclasses.astuple(Audit()) if sieved else (), np.float64), (count, 2, 1))
         self.model_calls = self._untold_calls = 0  # images scored in the search, speculation included
         self._told = 1  # parts of the log that the other workers have
         self._unapplied: list[Entries] = []  # parts that the images do not show yet
@@ -60,13 +64,18 @@ class SpoofState:
         first = int(self.steps[unfinished].min())
         rows = (unfinished & (self.steps == first)).nonzero()[:size, 0]
         steps = range(first, min(budget, first - first % SLICE + SLICE))
-        return Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
+        wave = Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
+        wave.audits = self._audits[rows.numpy(), 1]
+        return wave
 
     def record(self, wave: Wave) -> None:
         entries = _entries_of(wave)
         self._images[wave.rows] = wave.climbs.images
         self._log.append(entries)  # after all that can run out of memory
         self.steps[wave.rows], self.odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
+        rows = wave.rows.numpy()
+        whole = self.steps.numpy()[rows] % SLICE == 0
+        self._audits[rows[whole], 0], self._audits[rows, 1] = wave.audits[whole], wave.audits
 
     def current_images(self) -> Tensor:
         if self._unapplied:
@@ -84,16 +93,19 @@ class SpoofState:
         if wave:
             steps[wave.rows], odds[wave.rows] = wave.climbs.step.cpu(), wave.climbs.odds.cpu()
             log.append(_entries_of(wave))
-        return _message(torch.arange(len(steps), device="cpu"), steps, odds, log, self.model_calls), int(steps.max())
+        message = _message(torch.arange(len(steps), device="cpu"), steps, odds, log, self.model_calls)
+        return message | self._audits_of(message["rows"]), int(steps.max())
 
     def restore(self, state: dict[str, Tensor], budget: int, rewind: bool) -> None:
         """With `rewind`, a run that ended inside a slice does it again, as a longer run would have."""
         self.merge(state)
         if rewind:
             self.steps -= self.steps % SLICE * self.unfinished(budget)
+            unfinished = self.unfinished(budget).numpy()
+            self._audits[unfinished, 1] = self._audits[unfinished, 0]
             entries = self._log[0]
             reached = self.steps.numpy()[entries["row"]]
-            kept = (entries["step"] <= reached) & ~((reached == 0) & self.unfinished(budget).numpy()[entries["row"]])
+            kept = (entries["step"] <= reached) & ~((reached == 0) & unfinished[entries["row"]])
             self._log[0] = self._unapplied[0] = entries[kept]
         self.current_images()
 
@@ -103,11 +115,13 @@ class SpoofState:
         news = _message(rows.nonzero()[:, 0], self.steps[rows], self.odds[rows], fresh, self._untold_calls)
         self._told = len(self._log)
         self._untold_calls = 0
-        return news
+        return news | self._audits_of(news["rows"])
 
     def merge(self, message: dict[str, Tensor]) -> None:
         self.steps[message["rows"]], self.odds[message["rows"]] = message["steps"], message["odds"]
         self.model_calls += int(message["calls"])
+        if "audits" in message:
+            self._audits[message["rows"].numpy()] = message["audits"].numpy()
         if len(message["log_row"]) or not self._unapplied:
             entries = _entries(*(message[f"log_{name}"].numpy() for name in ENTRY.names or ()))
             self._log.insert(0, entries)
@@ -136,10 +150,15 @@ class SpoofState:
                 first_success[row] = int(climb["step"][climb["top"].argmax()])
         changes = _climb_log(log, len(targets))
         extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
-        if config["screened"]:
+        if self._audits.size:
+            config["screening"] = findings(self._audits[:, 1], max(int(self.steps.sum()), 1))
+        elif config["screened"]:
             extras["log_effective_steps"] = changes.effective_steps
         figures = (first_success, changed_share(images, self.start), changes.offsets.diff(), self.steps.clone())
         return Result(images, targets, logits, *figures, history, labels, config, extras)
+
+    def _audits_of(self, rows: Tensor) -> dict[str, Tensor]:
+        return {"audits": torch.from_numpy(self._audits[rows.numpy()])} if self._audits.size else {}
 
 
 def _entries(*columns: Any) -> Entries:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,10 @@ class Wave:
         self.rows, self.streams, self.steps, self.goal = rows, streams, steps, goal
         count = len(rows)
         device = images.device
-        self.effective_steps: Tensor | None = None  # under screening: when each accepted proposal's group was kept
+        self.effective_steps: Tensor | None = (
+            None  # in the grouped search: when each accepted proposal's group was kept
+        )
+        self.audits = np.empty((count, 0))  # under a sieve: the fields of each row's `Audit`
         self.climbs = Climbs(
             images=images,
             step=torch.full((count,), steps.start, device=device),
@@ -37,6 +41,10 @@ class Wave:
         self.climbs.best.copy_(score.where(~score.isnan(), -torch.inf))
         self.start_odds = self.climbs.odds.copy_(odds).clone()
         self.climbs.end.masked_fill_(self.start_odds >= self.goal.stop_odds, self.steps.start)
+
+    def left(self) -> Tensor:
+        """How many proposals each row has yet to decide, on the host."""
+        return (self.climbs.end - self.climbs.step).cpu()
 
     def propose(self, depth: int) -> tuple[Tensor, Tensor]:
         return draw(self.streams, self.climbs.step, self.climbs.end, depth)

@@ -1,6 +1,8 @@
 """Hands a plan to the C++ executor in csrc/delta/."""
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _native
@@ -8,7 +10,7 @@ from ...kernels.cpu import instruction_set
 from ...kernels.delta.activation import FUNCTIONS, Activation
 from ...kernels.dispatch import buffers
 from ...models.modes import CPU
-from .plan import Kind, Plan, Stage, channel_vector
+from .plan import Kind, Plan, Slopes, Stage, channel_vector
 
 _FLAT_IN_PARTS = ("relu", "clamp", "hardsigmoid")
 _VECTOR = 16  # channels that the kernels take at once
@@ -72,6 +74,20 @@ class CpuExecutor:
         """A `rough` pass convolves its lists in 16 bits, and cannot be committed."""
         self.native.propagate(*buffers(index, change), rough)
         return self._read(index.numel(), base=self._plan.tail is not None, delta=True)
+
+    def take_slopes(self, slopes: list[Slopes]) -> None:
+        """For an executor with no rows of its own. Maps whose channels come last and need no padding are not copied."""
+
+        def laid_out(values: Tensor) -> np.ndarray:
+            values, spare = values.permute(0, 2, 3, 1), -values.shape[1] % _VECTOR
+            return (F.pad(values, (0, spare)) if spare else values).contiguous().numpy()
+
+        self._slopes = [[None if values is None else laid_out(values) for values in stage] for stage in slopes]
+
+    def estimate(self, index: Tensor, change: Tensor) -> Tensor:
+        gains = torch.empty(index.shape, dtype=torch.float32, device=CPU)
+        self.native.estimate(*buffers(index, change), self._slopes, gains.numpy())
+        return gains
 
     def commit(self, depth: Tensor) -> None:
         self.native.commit(depth.numpy())

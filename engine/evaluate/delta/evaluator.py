@@ -65,15 +65,14 @@ class DeltaEvaluator(EditEvaluator):
         sizes = (*bytes_needed(self.plan, precision), self.plan.multiply_adds(windowed=True))
         self.wave_size, self._fixed_depth, self.burst = fit_gpu_wave(job, *sizes)
         self.batch_size = self.wave_size * self._fixed_depth
-        executor = GpuExecutor(
-            self.plan, precision, self.wave_size, self.batch_size, self._network_inputs(extreme_images(job))
-        )
+        samples = self.plan.first_inputs(extreme_images(job), self._tail_batch)
+        executor = GpuExecutor(self.plan, precision, self.wave_size, self.batch_size, samples)
         tune(executor, seconds_to_spend(executor, job.queries))
         return executor
 
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
-        self._images, self._canvas = images, images.flatten(1).T
-        outputs = self.executor.rebuild(self._network_inputs(images))
+        self._images = images
+        outputs = self.executor.rebuild(self.plan.first_inputs(images, self._tail_batch))
         self._logits = self._finish(outputs) if self.plan.tail else outputs[0].flatten(1).double()
         return self._logits
 
@@ -82,19 +81,12 @@ class DeltaEvaluator(EditEvaluator):
         return self._fixed_depth or best_depth(rows, acceptance, self._overhead, self.batch_size // rows)
 
     def query(self, index: Tensor, value: Tensor) -> Tensor:
-        return self._score(*self._changes(index, value))
+        return self._score(*self.plan.changes(self._images, index, value))
 
     def commit(self, kept: Kept) -> None:
         self.executor.commit(kept.depth)
         if not self.plan.tail:
             self._logits.copy_(kept.chosen(self._candidates, self._logits))
-
-    def _changes(self, index: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The proposals as the executor takes them."""
-        if self.plan.preprocessing:
-            change = self.plan.preprocessing.changes(self._images, index, value)
-            return index.where(index < 0, index % self.plan.canvas_values), change
-        return index, (value - self._canvas.gather(0, index.clamp(min=0)))[..., None, None, None]
 
     def _score(self, index: Tensor, change: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, change)
@@ -103,11 +95,6 @@ class DeltaEvaluator(EditEvaluator):
         # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
         self._candidates = self._logits + outputs[0].reshape(*index.shape, -1)
         return self._candidates.flatten(0, 1)
-
-    def _network_inputs(self, images: Tensor) -> Tensor:
-        if not self.plan.preprocessing:
-            return images
-        return torch.cat([self.plan.preprocessing.whole(part) for part in images.split(self._tail_batch)]).contiguous()
 
     def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
         assert self.plan.tail

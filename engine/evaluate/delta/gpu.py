@@ -11,10 +11,11 @@ from ...kernels.delta.channelwise import Norm, Operation, Proposals, Taps, chann
 from ...kernels.delta.commit import Commit, commit_, list_commits
 from ...kernels.delta.convolve import Filter, Tiling, convolve_, pack_filter, tilings_on
 from ...kernels.delta.stage import write_base_
+from ...kernels.delta.weigh import weigh_
 from ...kernels.delta.windows import lay_out_
 from ...models.modes import arithmetic
 from .gpu_memory import STORAGE, allocate, largest_window, measure_units, recomputable, window_values
-from .plan import Kind, Plan, Stage, channel_vector
+from .plan import Kind, Plan, Slopes, Stage, channel_vector
 from .reference import bases_of
 
 _REBUILD_BATCH = 32
@@ -58,11 +59,30 @@ class GpuExecutor:
         return [self._base(number).clone() for number in self.plan.outputs]
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
-        self._proposals = Proposals(index, change.contiguous(), math.prod(self.plan.canvas_size), *self.plan.box)
-        lay_out_(self._layout, index, *self.plan.canvas_size)
+        self._lay_out(index, change)
         for number in range(len(self._work)):
             self.run_stage(number)
         return [self._output(number, *index.shape) for number in self.plan.outputs]
+
+    def take_slopes(self, slopes: list[Slopes]) -> None:
+        """They take the place of `rebuild`. Every journal must be kept."""
+        self._weights = []
+        for out, maps in zip(self.buffers, slopes, strict=True):
+            base, *weights = (None if values is None else values.permute(0, 2, 3, 1).contiguous() for values in maps)
+            self._weights.append(weights)
+            if base is not None:
+                write_base_(out, slice(len(base)), base)
+
+    def estimate(self, index: Tensor, change: Tensor) -> Tensor:
+        self.rows = index.shape[1]
+        self._lay_out(index, change)
+        gains = change.new_zeros(index.shape)
+        for number, (out, weights) in enumerate(zip(self.buffers, self._weights, strict=True)):
+            self.run_stage(number)
+            for stored, weight in zip((out.journal, out.delta), weights, strict=True):
+                if stored is not None and weight is not None:
+                    weigh_(gains, out, stored, weight)
+        return gains
 
     def commit(self, depth: Tensor) -> None:
         commit_(self._commits, depth)
@@ -96,6 +116,10 @@ class GpuExecutor:
         if self.plan.stages[number].activation and out.gate is None:  # the rule needs more than ReLU's few values
             return [tiling for tiling in fitting if tiling.positions <= 64]
         return fitting
+
+    def _lay_out(self, index: Tensor, change: Tensor) -> None:
+        self._proposals = Proposals(index, change.contiguous(), math.prod(self.plan.canvas_size), *self.plan.box)
+        lay_out_(self._layout, index, *self.plan.canvas_size)
 
     def _prepare(self, number: int, stage: Stage) -> Filter | list[Operation]:
         out = self.buffers[number]

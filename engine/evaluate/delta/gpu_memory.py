@@ -99,7 +99,7 @@ def allocate(
     concatenated = {n for n in convolved if stages[n].kind is Kind.COPY and len(stages[n].sources) > 1}
     wide = {n for n in convolved - concatenated if channel_block(padded(stages[n])) >= 64}
     coarse = wide if precision == "fp8" else set()
-    fine = {s for stage in stages for s in stage.unconvolved_inputs} | convolved - coarse
+    fine = {s for stage in stages for s in stage.unconvolved_inputs} | set(range(len(stages))) - coarse
     kept = _kept_until_commit(plan, precision)
     without_journal = recomputable(plan, precision)
     deltas = shared({number for number in fine - kept if not stages[number].exposed}, dtype)

@@ -11,7 +11,7 @@ from ...graph.nodes import Node
 from .builder import Builder, Map, View
 from .no_rule import NoRule
 
-_MOVES = frozenset(
+MOVES = frozenset(
     {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "alias", "clone"}
     | {"detach", "permute", "transpose", "movedim", "slice", "select", "narrow", "index", "index_select", "flip"}
     | {"chunk", "split", "split_with_sizes", "unbind", "getitem", "channel_shuffle"}
@@ -20,7 +20,7 @@ _MOVES = frozenset(
 
 def moved(builder: Builder, node: Node, sources: Mapping[Node, Map], sizes: Mapping[Node, Any]) -> tuple[int, View]:
     """The operation is run on two images' indices, and must keep them apart."""
-    if node.name not in _MOVES or len(sources) > 1:
+    if node.name not in MOVES or len(sources) > 1:
         raise NoRule
     (source,) = sources.values()
     count = torch.Size(builder.stages[source.stage].shape).numel()

@@ -17,8 +17,22 @@ def values_in_flight(plan: Plan) -> float:
     return sum(plan.mean_positions(number) * stage.shape[0] for number, stage in enumerate(plan.stages))
 
 
+def map_values(plan: Plan) -> int:
+    return sum(math.prod(stage.shape) for stage in plan.stages)
+
+
+def dense_work(plan: Plan) -> float:
+    """The time of a dense pass, in multiply-adds of a tuned runtime."""
+    return plan.multiply_adds(windowed=False) + 20 * map_values(plan)
+
+
 def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
-    """Over a tuned dense runtime, from counts alone: enough to leave hopeless plans unbuilt."""
+    """From counts alone: enough to leave hopeless plans unbuilt."""
+    return dense_work(plan) / delta_work(plan, skips_zeros)
+
+
+def delta_work(plan: Plan, skips_zeros: bool) -> float:
+    """The time of one query, as `dense_work` counts it."""
     ours = _SLOWER * plan.tail_multiply_adds + 40 * values_in_flight(plan)
     for number, stage in enumerate(plan.stages):
         work = plan.stage_multiply_adds(number, windowed=True)
@@ -26,7 +40,7 @@ def likely_speedup(plan: Plan, skips_zeros: bool) -> float:
         if skips_zeros and before and before.name in ("relu", "clamp"):
             work *= NON_ZERO
         ours += _SLOWER * work if reads_lists(plan, stage) or stage.kind is Kind.DEPTHWISE else work
-    return (plan.multiply_adds(windowed=False) + 20 * sum(math.prod(stage.shape) for stage in plan.stages)) / ours
+    return ours
 
 
 def limit_of(plan: Plan) -> str:

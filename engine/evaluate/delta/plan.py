@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -77,6 +78,14 @@ class Stage:
         return first, first + (self.kernel[axis] - 1) * self.dilation[axis]
 
 
+class Slopes(NamedTuple):
+    """One stage's maps, each N×C×H×W, for an estimate: the sum over all stages of Δ times its weights."""
+
+    base: Tensor | None
+    before: Tensor | None  # the weights of Δ before the activation
+    after: Tensor | None  # and after it, or where there is none
+
+
 @dataclass
 class Plan:
     stages: list[Stage]
@@ -108,6 +117,18 @@ class Plan:
     def box(self) -> tuple[int, ...]:
         """The shape of a proposal's change to the first stage."""
         return self.preprocessing.box if self.preprocessing else (1, 1, 1)
+
+    def first_inputs(self, images: Tensor, batch_size: int) -> Tensor:
+        if not self.preprocessing:
+            return images
+        return torch.cat([self.preprocessing.whole(part) for part in images.split(batch_size)]).contiguous()
+
+    def changes(self, images: Tensor, index: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Proposals (depth, rows) as an executor takes them."""
+        if self.preprocessing:
+            change = self.preprocessing.changes(images, index, value)
+            return index.where(index < 0, index % self.canvas_values), change
+        return index, (value - images.flatten(1).T.gather(0, index.clamp(min=0)))[..., None, None, None]
 
     def mean_positions(self, stage: int) -> float:
         return math.prod(float(np.diff(window).mean()) for window in self.windows[stage])

@@ -32,7 +32,7 @@ def operate(stage: Stage, inputs: Sequence[Tensor]) -> Tensor:
     return F.conv2d(x, stage.weight.to(x), None, stage.stride, 0, stage.dilation, stage.groups)
 
 
-def _finish(stage: Stage, x: Tensor, earlier: dict[int, Tensor], bias: Tensor | None) -> Tensor:
+def finish(stage: Stage, x: Tensor, earlier: dict[int, Tensor], bias: Tensor | None) -> Tensor:
     x = x if stage.scale is None else x * stage.scale.to(x).view(-1, 1, 1)
     x = x if bias is None else x + bias.to(x).view(-1, 1, 1)
     return x if stage.addend is None else x + earlier[stage.addend]
@@ -43,7 +43,7 @@ def bases_of(plan: Plan, images: Tensor) -> Iterator[tuple[int, Tensor]]:
     last_read = {source: number for number, stage in enumerate(plan.stages) for source in stage.inputs}
     values: dict[int, Tensor] = {}
     for number, stage in enumerate(plan.stages):
-        x = _finish(stage, operate(stage, [values[s] for s in stage.sources] or [images]), values, stage.bias)
+        x = finish(stage, operate(stage, [values[s] for s in stage.sources] or [images]), values, stage.bias)
         if stage.exposed or stage.activation:
             yield number, x
         values = {source: value for source, value in values.items() if last_read.get(source, 0) > number}
@@ -71,7 +71,7 @@ class ReferenceExecutor:
                 x = operate(stage, [b + d for b, d in zip(bases, deltas, strict=True)]) - operate(stage, bases)
             else:
                 x = operate(stage, deltas)
-            self.journal[number] = x = _finish(stage, x, self.deltas, bias=None)
+            self.journal[number] = x = finish(stage, x, self.deltas, bias=None)
             self.deltas[number] = stage.activation.difference(self.bases[number][row], x) if stage.activation else x
         if self._plan.tail is None:
             return [self.deltas[number] for number in self._plan.outputs]

@@ -50,7 +50,7 @@ class SiftingEvaluator(DeltaEvaluator):
         return super().begin(images, targets)
 
     def sifted_query(self, index: Tensor, value: Tensor) -> Tensor:
-        index, change = self._changes(index, value)
+        index, change = self.plan.changes(self._images, index, value)
         if self._compared < _SAMPLE or len(self._rough_costs) < _TIMED_PASSES:
             return self._both_ways(index, change)
         if not self._saves_time():

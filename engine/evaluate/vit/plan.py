@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...graph.interpreter import Tail
 from ...graph.nodes import VARIES, Graph, Node, multiplied_out
-from ...graph.simplify import with_constants_computed
+from ...graph.simplify import out_of_place, with_constants_computed
 from .blocks import Block, Norm, Product
 from .matching import ATTENTION, BLOCK, Steps, Unmatched, read_norm
 
@@ -66,17 +66,9 @@ def make_token_plan(graph: Graph, mean: PerChannel, std: PerChannel) -> TokenPla
     if not re.search(ATTENTION, Steps(graph).letters):
         return None
     try:
-        return _read_plan(Steps(with_constants_computed(graph.rewritten(_out_of_place))), mean, std)
+        return _read_plan(Steps(with_constants_computed(out_of_place(graph))), mean, std)
     except Unmatched:
         return None
-
-
-def _out_of_place(_: Node, node: Node) -> Node:
-    """A screen takes the head's gradient, which `embedding /= embedding.norm()` would not allow."""
-    if node.schema and node.schema.is_mutable:
-        plain = getattr(torch.ops.aten, node.name, None)
-        node.operation = getattr(plain, node.schema.overload_name or "default", node.operation)
-    return node
 
 
 def _read_plan(steps: Steps, mean: PerChannel, std: PerChannel) -> TokenPlan:

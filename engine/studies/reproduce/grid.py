@@ -27,7 +27,7 @@ class Narrowing:
     seeds: int = SEEDS
     budget: float = 1  # as a share of the paper's queries for each class
     fooling_images: int | None = None
-    screen: bool = False
+    screen: bool | str = False
 
 
 class Series(NamedTuple):
@@ -86,7 +86,8 @@ def lay_out(
     def series(recipe: Recipe, parent: Path, more: int = 1) -> Series:
         options: dict[str, Any] = recipe.options | path | {"targets": targets}
         if recipe.attack == "spoof":
-            options |= {"T": max(1, round(options["T"] * budget * more)), "screen": narrowing.screen}
+            screen = "sieve" if narrowing.screen is True else narrowing.screen  # True named 0.2.0's folders of groups
+            options |= {"T": max(1, round(options["T"] * budget * more)), "screen": screen}
         else:
             options |= _scaled(recipe.options, budget * len(targets) / experiment.classes)
             options["backend"] = "auto" if path["backend"] in ("delta", "reference") else path["backend"]

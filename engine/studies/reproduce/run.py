@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...attacks.spoof.attack import check_sieve
 from ...display.table import Seconds, Table, as_text, write_csv
 from ...errors import SpoofError
 from ...evaluate.choose import candidates
 from ...evaluate.delta.sifting import SIFTED
 from ...evaluate.job import Job
 from ...evaluate.placed import PlacedModel
-from ...evaluate.tables import EDITS, SCREENS
+from ...evaluate.tables import EDITS, GROUPED
 from ...logs import logger
 from ...models.classifier import Classifier
 from ...models.labels import printable
@@ -56,7 +57,9 @@ class Reproduction:
             )
             self._models.append((lines, count))
             job = Job(PlacedModel(classifier, self._device), 1, 1)
-            candidates(SCREENS if narrowing.screen else EDITS, job, backend, precision)
+            candidates(GROUPED if narrowing.screen == "groups" else EDITS, job, backend, precision)
+            if narrowing.screen in (True, "sieve"):
+                check_sieve(job, backend)
         if precision in ("fp8", SIFTED) and any(line.before.recipe.attack != "spoof" for line in self._lines):
             raise SpoofError(f"only SPOOF has {precision}: leave the other attacks out")
         self._cells = [

@@ -1,4 +1,4 @@
-"""Estimate a proposal's gain on a transformer from its own token alone, at about 1/200 of a pass.
+"""For the grouped search: estimate a proposal's gain on a ViT from its own token alone, at about 1/200 of a pass.
 
 The changed token goes through every block against the cached keys and values. In each, its new key and
 value move every other token's attention output, and those moves are summed against the cached gradient.
@@ -14,7 +14,7 @@ from ...errors import SpoofError
 from ..backend import Backend
 from ..job import Job
 from ..probe import TOLERANCE, probe_images, require_close
-from ..protocol import Screen
+from ..protocol import GroupScreen
 from ..runtimes import DTYPES
 from ..vit.blocks import Block, Linear
 from ..vit.plan import TokenPlan, make_token_plan
@@ -46,7 +46,7 @@ class _Layer(torch.autograd.Function):
         return context.back(gradient).float(), None, None, None
 
 
-class TokenScreen(Screen):
+class TokenScreen(GroupScreen):
     def __init__(self, job: Job, plan: TokenPlan, precision: str) -> None:
         on_gpu = job.device.type == "cuda"
         rough = torch.bfloat16 if on_gpu or has_fast_bf16() else torch.float32
@@ -141,9 +141,9 @@ def _attend_as_changed(block: Block, cached: Attention, token: Tensor, q: Tensor
     return weights @ cached.v + weights.gather(3, place) * (v - _of_token(cached.v, token))
 
 
-def _checked_screen(job: Job, precision: str) -> Screen:
+def _checked_screen(job: Job, precision: str) -> GroupScreen:
     if not (plan := job.model.plan(make_token_plan)):
-        raise SpoofError("screening is for vision transformers; on a CNN the exact delta path gains faster")
+        raise SpoofError('screen="groups" is for plain vision transformers: screen=True takes any network')
     screen = TokenScreen(job, plan, precision)
     images = probe_images(job, 1)
     require_close(screen.score(images).detach(), job.plain_logits(images), TOLERANCE[precision])
@@ -153,13 +153,13 @@ def _checked_screen(job: Job, precision: str) -> Screen:
 
 def _refusal(job: Job, precision: str) -> str | None:
     if job.speculation:
-        return "screening is a path of its own: leave out speculation"
+        return "the grouped search is a path of its own: leave out speculation"
     if not job.model.is_module:
-        return "screening reads the model's gradients, so it needs a torch module, not an opaque model"
+        return "the grouped search reads the model's gradients, and needs a torch module"
     return None
 
 
-SCREEN = Backend(
+GROUPS = Backend(
     "delta",
     _checked_screen,
     _refusal,

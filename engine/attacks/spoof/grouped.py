@@ -1,4 +1,4 @@
-"""Screened SPOOF: estimate each proposal's gain, try the promising ones together, and keep them if the score rose.
+"""`screen="groups"`: estimate each proposal's gain, try the promising ones together, and keep them if the score rose.
 
 It takes Algorithm 1's proposals, but it reads the model's gradients, so it is not that algorithm.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...evaluate.protocol import Screen
+from ...evaluate.protocol import GroupScreen
 from ...kernels.climb.advance import ACCEPTED, ACCEPTED_ON_TOP
 from ...kernels.climb.odds import odds_reference
 from .wave import Wave
@@ -17,7 +17,7 @@ ROUND = 64  # proposals estimated at once
 _FIRST_GROUP, _GROWTH, _FAIR_SHARE = 8, 1.2, 0.3
 
 
-def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
+def grouped_climb(wave: Wave, screen: GroupScreen) -> Iterator[int]:
     """Take a wave through its slice. After each round, yields how many images the real model scored."""
     state = wave.climbs
     everyone = torch.arange(len(wave.rows), device=state.step.device)
@@ -54,7 +54,7 @@ def screened_climb(wave: Wave, screen: Screen) -> Iterator[int]:
 
 
 def _try_groups(
-    wave: Wave, screen: Screen, rows: Tensor, tried: Tensor, index: Tensor, value: Tensor, first: int
+    wave: Wave, screen: GroupScreen, rows: Tensor, tried: Tensor, index: Tensor, value: Tensor, first: int
 ) -> Tensor:
     """Apply each row's `tried` proposals together, and keep them where the score rose. Returns its rise."""
     state, images = wave.climbs, wave.climbs.images[rows]
@@ -84,7 +84,7 @@ def _promising(gain: Tensor, region: Tensor) -> Tensor:
     return gain.masked_fill((beaten & (region[:, None] == region[..., None])).any(2), 0)
 
 
-def _score(wave: Wave, screen: Screen, images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _score(wave: Wave, screen: GroupScreen, images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     with torch.enable_grad():
         score, odds, top = wave.score(screen.score(images), odds_reference, rows)
     return score, odds.detach(), top

@@ -1,0 +1,124 @@
+"""A sieve's check on itself. Some rejected proposals are scored anyway, and what they gain sets its caution."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...evaluate.protocol import Costs
+
+_SHORTEST_ROUND, _LONGEST_ROUND = 16, 512  # steps for one gradient
+_ROUND_ASIDE = 128
+_MEMORY = 512  # steps, of a running mean
+_AUDITED = 0.03  # about the mean of `_chance`
+_MOST_CAUTION = 4
+_LEARNING = 0.25  # the caution's growth, in e-folds, for a missed gain of average size
+_BIGGEST_JUMP = math.log(4)
+# Of the gain on offer. Missing some only delays a climb, which matters less once that has flattened.
+_LEAST_MISSED, _MOST_MISSED = 0.01, 0.04
+_WORTHWHILE = 0.9  # of the time without a screen
+_NORMAL_QUANTILE = 1.96
+
+
+def _chance(rank: np.ndarray) -> np.ndarray:
+    """Of an audit, for a proposal behind this share of its round among the rejected. Most misses are near misses."""
+    return 0.01 / (0.05 + rank)
+
+
+class Round(NamedTuple):
+    steps: range
+    chances: np.ndarray  # that each proposal had of being scored
+    scored: np.ndarray  # the places of those that are
+    promising: np.ndarray | None = None  # whose estimate is no loss. None if the sieve stands aside
+
+
+@dataclasses.dataclass
+class Audit:
+    """One climb's. A checkpoint holds its fields, in this order."""
+
+    caution: float = 0.3  # what may be spent on gradients and on the margin, in exact evaluations a step
+    promising: float = 0.3  # running mean: the share of proposals that an estimate lets through
+    pace: float = 0  # running mean: the gain a step
+    proposals: float = 0
+    screened: float = 0  # the proposals that were estimated
+    passed: float = 0  # of those
+    audited: float = 0
+    gradients: float = 0
+    accepted: float = 0
+    gained: float = 0
+    missed: float = 0  # Horvitz and Thompson's estimate
+    missed_variance: float = 0
+
+    def stands_aside(self, costs: Costs) -> bool:
+        return costs.estimate + self.caution + self.promising + _AUDITED > _WORTHWHILE
+
+    def round_length(self, costs: Costs) -> int:
+        """A fresh gradient prevents more misses than a margin of the same cost, so it gets most of the caution."""
+        return min(max(round(costs.gradient / (0.8 * self.caution)), _SHORTEST_ROUND), _LONGEST_ROUND)
+
+    def sift(self, steps: range, estimates: np.ndarray, draws: np.ndarray, costs: Costs) -> Round:
+        """`draws` are uniform in [0, 1). The margin lets the best of the others pass, too."""
+        promising = ~(estimates < 0)
+        margin = max(self.caution - costs.gradient / self.round_length(costs), 0)
+        order = np.argsort(-np.where(promising, np.inf, estimates), kind="stable")
+        rank = (np.argsort(order) - promising.sum() + 0.5) / len(steps) - margin
+        chances = np.where(rank < 0, 1, _chance(rank.clip(0)))
+        return Round(steps, chances, (draws < chances).nonzero()[0], promising)
+
+    def learn(self, done: Round, steps: int, gains: np.ndarray) -> None:
+        """From the round's first `steps`, and the gain of each of them that was scored: zero unless accepted."""
+        chances = done.chances[done.scored[: len(gains)]]
+        gained, accepted = gains.sum(), np.count_nonzero(gains)
+        missed = gains * (1 - chances) / chances
+        self.proposals += steps
+        self.accepted += accepted
+        self.gained += gained
+        self.missed += missed.sum()
+        self.missed_variance += (missed * missed).sum()
+        weight = steps / min(self.proposals, _MEMORY + steps)
+        self.pace += weight * (gained / steps - self.pace)
+        self.promising += weight * (
+            (accepted / steps if done.promising is None else done.promising.mean()) - self.promising
+        )
+        if done.promising is not None:
+            self.screened += steps
+            self.gradients += 1
+            self.passed += np.count_nonzero(chances == 1)
+            self.audited += np.count_nonzero(chances < 1)
+        if self.pace > 0:
+            flatness = self.gained / (self.pace * self.proposals)
+            allowed = min(max(_LEAST_MISSED * flatness, _LEAST_MISSED), _MOST_MISSED)
+            excess = (missed.sum() / self.pace - allowed * steps) * self.accepted / self.proposals
+            self.caution = min(self.caution * math.exp(min(_LEARNING * excess, _BIGGEST_JUMP)), _MOST_CAUTION)
+
+
+def round_aside(first: int, end: int) -> Round:
+    steps = range(first, min(first + _ROUND_ASIDE, end))
+    return Round(steps, np.ones(len(steps)), np.arange(len(steps)))
+
+
+def findings(audits: np.ndarray, proposals: int) -> dict[str, Any]:
+    """Over all climbs, each a row of `Audit`'s fields. The interval has at least 95% confidence."""
+    total = Audit(*audits.sum(0).tolist())
+    offered = total.gained + total.missed
+    # Fay and Feuer's interval for a weighted count: its upper end allows for one more find, of the largest weight.
+    unseen = total.gained / max(total.accepted, 1) / float(_chance(np.ones(1))[0]) if total.screened else 0
+    low = _gamma_quantile(total.missed, total.missed_variance, -_NORMAL_QUANTILE)
+    high = _gamma_quantile(total.missed + unseen, total.missed_variance + unseen**2, _NORMAL_QUANTILE)
+    return {
+        "screened": total.screened / proposals,
+        "passed": (total.passed + proposals - total.screened) / proposals,
+        "audited": total.audited / proposals,
+        "gradients": int(total.gradients),
+        "missed_gain": total.missed / offered if offered else 0.0,
+        "missed_gain_interval": [bound / (total.gained + bound) if bound else 0.0 for bound in (low, high)],
+    }
+
+
+def _gamma_quantile(mean: float, variance: float, normal_quantile: float) -> float:
+    """By Wilson and Hilferty's cube."""
+    if not mean:
+        return 0
+    spread = variance / (9 * mean**2)
+    return mean * max(1 - spread + normal_quantile * math.sqrt(spread), 0) ** 3
