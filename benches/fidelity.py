@@ -111,7 +111,9 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, help="where late is, or a sifted climb (1,500); the drift's climb (50,000)"
     )
-    parser.add_argument("--screen", action="store_true", help="reach the late images by screening, which is quicker")
+    parser.add_argument(
+        "--screen", action="store_true", help="reach the late images by the grouped search, which is quicker"
+    )
     parser.add_argument("--sieve", help="an fp32 back end that settles the clear cases, such as onnx")
     parser.add_argument("--as-file", action="store_true", help="measure the model's ONNX export")
     given = parser.parse_args()
@@ -130,7 +132,7 @@ def main() -> None:
             return
         file = exported(classifier, Path(scratch)) if given.as_file else None
         late = given.steps or 1500
-        result = spoof(classifier, late, targets=TARGETS, device=device, screen=given.screen)
+        result = spoof(classifier, late, targets=TARGETS, device=device, screen=given.screen and "groups")
         for step in (late // 50, late):
             lost = measure_lost_gain(
                 classifier, device, route, result.images_at(step), given.proposals // 2, given.sieve, file

@@ -40,6 +40,7 @@ class Size(NamedTuple):
     tests: str  # a pytest -k expression
     processes: int
     most_lost: float = 0.001
+    screen_warm_up: int = 4096  # steps
 
 
 FULL = Size(["resnet50:random", "alexnet:random"], "vit_b_16:random", 1000, 2, [], 8192, "", 8)
@@ -52,6 +53,7 @@ SMALL = Size(
     matrix_side=16,
     tests="every_rule and fp16 or token_kernels and 0.0001",
     processes=0,
+    screen_warm_up=16,
     most_lost=math.inf,  # the stand-in cuts `auto`'s trial too short to tell a precision that loses gain
 )
 
@@ -100,11 +102,22 @@ def checks_in_order(size: Size, scratch: Path) -> list[list[Check]]:
         Check("compute-sanitizer", sanitizer, 150),
     ]
     gradients = script("benches.adversarial", "speed", main, "--images", min(size.targets, 128))
+    screened = [
+        *size.batch,
+        "--targets",
+        max(size.targets // 2, 2),
+        "--seconds",
+        7 * size.seconds,
+        "--most-lost",
+        200 * size.most_lost,
+    ]
+    screened += ["--options", "screened", "--warm-up", size.screen_warm_up]
     details = [
+        Check(f"screened {main}", script("benches.gpu_headline", main, *screened), 150),
         *map(layers, size.cnns),
         *(bench(model, "bare-compile", "fp16") for model in models),
         bench(main, "delta", "fp8"),
-        bench(size.vit, "screened", "fp16"),
+        bench(size.vit, "groups", "fp16"),
         Check(f"PGD and CW {main}", gradients, 60),
         *map(elites, size.cnns),
     ]

@@ -18,22 +18,24 @@ from engine.run.options import Metrics
 
 from .figures import record
 
-_WARM_UP_STEPS = 16
 _CHECKED_TARGETS = 32
 _CHECKED_STEPS = 64
 # The paper's T makes `auto` choose and tune as for a real run. The shorter job repays no tuning, so it answers sooner.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "untuned": {"T": 500, "backend": "delta", "precision": "fp16"},
     "default": {"T": 50_000},
+    "screened": {"T": 50_000, "screen": True},
 }
 
 
-def timed_climb(classifier: engine.Classifier, seconds: float, **options: Any) -> tuple[engine.Result, float]:
+def timed_climb(
+    classifier: engine.Classifier, seconds: float, warm_up: int, **options: Any
+) -> tuple[engine.Result, float]:
     """The first seconds of a run, and its queries a second once the step is compiled and captured."""
     marks: list[Metrics] = []
 
     def mark(metrics: Metrics) -> bool:
-        if metrics["queries"] > _WARM_UP_STEPS * metrics["targets_begun"]:
+        if metrics["queries"] > warm_up * metrics["targets_begun"]:
             marks.append(metrics)
         return len(marks) > 1 and marks[-1]["seconds"] - marks[0]["seconds"] >= seconds
 
@@ -78,18 +80,20 @@ def main() -> int:
     parser.add_argument("--options", nargs="+", choices=_OPTIONS, default=["default"])
     parser.add_argument("--targets", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=15, help="enough for a whole slice, with its fresh start")
+    parser.add_argument("--warm-up", type=int, default=16, help="steps before the timing. A screen begins late")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--most-lost", type=float, default=0.001, help="the share of the gain above which it fails")
     given = parser.parse_args()
     classifier, device, worst = engine.Classifier(given.model), resolve_device("cuda"), 0.0
     job = {"targets": range(given.targets), "device": device, "batch_size": given.batch_size}
     for name in given.options:
-        result, rate = timed_climb(classifier, given.seconds, **job, **_OPTIONS[name])
+        result, rate = timed_climb(classifier, given.seconds, given.warm_up, **job, **_OPTIONS[name])
         config, title = result.config, f"{given.model}, {name}"
         path = f"{config['backend']} {config['precision']}"
         record(title, queries_per_second=rate, path=path, reason=config["backend_reason"], seconds=config["timings"])
         lost, proposals = lost_gain_of_climbs(result, classifier, device)
         record(title, lost_gain=lost, proposals_checked=proposals, wave_size=config["wave_size"])
+        record(title, **config.get("screening", {}))
         print(config["backend_reason"])
         print(f"{name}: {rate:,.0f} queries/s on {path}, lost gain {lost:.4%} of {proposals:,} proposals", flush=True)
         worst = max(worst, lost)

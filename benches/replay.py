@@ -33,7 +33,9 @@ def missed_gain(result: engine.Result, classifier: engine.Classifier, rows: list
             step = steps.start
             while step < steps.stop:
                 end = min(step + _DEPTH, steps.stop, *accepted[:1])
-                index, value = draw(streams.of(slice(row, row + 1)), torch.tensor([step]), torch.tensor([end]), end - step)
+                index, value = draw(
+                    streams.of(slice(row, row + 1)), torch.tensor([step]), torch.tensor([end]), end - step
+                )
                 scores = target_odds(evaluator.query(index, value), target)[0]
                 gains = (scores - odds).clamp(min=0) * (value != image.flatten()[index])[:, 0]
                 offered += float(gains.sum())

@@ -1,45 +1,88 @@
-"""Screened SPOOF beside the exact climb: python -m benches.screening google/vit-base-patch16-224"""
+"""Whole screened climbs beside the exact path and bare ONNX Runtime.
+
+python -m benches.screening timm/resnet50.tv_in1k -T 50000
+
+The exact climbs are made once and kept in --traces. Windows of them are timed before and after the screened climbs.
+"""
 
 import argparse
+import statistics
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
 import engine
 from engine.kernels.pixel import log_odds
+from engine.run.options import Metrics
+from engine.studies.bench import Setup, bench
 
-TUNED_ON = (84, 640)
+from .figures import record
+from .replay import missed_gain
+
+TARGETS = [559, 97, 591, 346, 30, 519]  # drawn at random. The sieve was tuned on class 640
 
 
-def gains(result: engine.Result, step: int, classifier: engine.Classifier) -> torch.Tensor:
+def gains(result: engine.Result, classifier: engine.Classifier) -> torch.Tensor:
     """In log-odds, by the plain model."""
-    before, after = (log_odds(classifier(result.images_at(moment)), result.targets) for moment in (0, step))
+    before, after = (log_odds(classifier(images), result.targets) for images in (result.images_at(0), result.images))
     return torch.as_tensor(after - before)
 
 
-def rate(result: engine.Result) -> str:
-    proposals, seconds = int(result.queries.sum()), result.config["timings"]["search"]
-    return f"{proposals / seconds:,.1f} proposals/s, {result.config['model_calls']:,} model calls for {proposals:,}"
+def exact_rate(exact: engine.Result, classifier: engine.Classifier, share: float, seconds: float) -> float:
+    """Queries a second, from that share of the way through the climbs."""
+    marks: list[Metrics] = []
+
+    def mark(metrics: Metrics) -> bool:
+        if metrics["queries"] > 0:
+            marks.append(metrics)
+        return len(marks) > 3 and marks[-1]["seconds"] - marks[1]["seconds"] >= seconds
+
+    options = {name: exact.config[name] for name in ("T", "backend", "precision")}
+    start = exact.images_at(round(share * exact.config["T"]))
+    engine.spoof(classifier, targets=exact.targets, init=start, seed=1, callback=mark, progress=False, **options)
+    first, last = marks[1], marks[-2]  # the closing call comes after the search
+    return (last["queries"] - first["queries"]) / (last["seconds"] - first["seconds"])
+
+
+def onnx_rate(model: str, seconds: float) -> float:
+    (row,) = bench(Setup({"model": model}, seconds=seconds), ["bare-onnx"])["rows"]
+    return row["early"]["rate"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--targets", type=int, default=8, help="drawn at random")
-    parser.add_argument("--stop-at", type=float, default=0.95)
+    parser.add_argument("-T", type=int, default=10_000)
+    parser.add_argument("--targets", type=int, default=len(TARGETS), help="how many")
+    parser.add_argument("--seconds", type=float, default=6, help="of each timed window")
+    parser.add_argument("--replay", action="store_true", help="also score the first target's proposals again")
+    parser.add_argument("--traces", type=Path, default=Path("runs/screening"))
     given = parser.parse_args()
-    classifier = engine.Classifier(given.model)
-    order = torch.randperm(classifier.num_classes, generator=torch.Generator().manual_seed(0)).tolist()
-    targets = [target for target in order if target not in TUNED_ON][: given.targets]
-    screened = engine.spoof(classifier, 25_000, targets=targets, screen=True, stop_at=given.stop_at)
-    print(f"screened: {rate(screened)}", flush=True)
-    exact = engine.spoof(classifier, 2_000, targets=targets)
-    print(f"exact ({exact.config['backend']} {exact.config['precision']}): {rate(exact)}")
-    columns = {"exact, 2,000": gains(exact, 2_000, classifier)}
-    columns |= {f"screened, {step:,}": gains(screened, step, classifier) for step in (2_000, 4_000)}
-    columns |= {"proposals made": screened.queries.double(), "confidence": screened.confidence}
-    rows = [[target, *(float(column[row]) for column in columns.values())] for row, target in enumerate(targets)]
-    print(tabulate([*rows, ["mean", *(float(c.mean()) for c in columns.values())]], ["gain", *columns], floatfmt=".3f"))
+    classifier, targets = engine.Classifier(given.model), TARGETS[: given.targets]
+    folder = given.traces / f"{given.model.replace('/', '-')}-{given.T}-{len(targets)}"
+    if not (folder / "exact").exists():
+        engine.spoof(classifier, given.T, targets=targets, checkpoint=folder / "checkpoint").save(folder / "exact")
+    exact = engine.Result.load(folder / "exact")
+
+    bare = [onnx_rate(given.model, given.seconds)]
+    windows = [exact_rate(exact, classifier, share, given.seconds) for share in (1 / 8, 5 / 8)]
+    screened = engine.spoof(classifier, given.T, targets=targets, screen=True)
+    screened.save(folder / "screened", overwrite=True)
+    windows += [exact_rate(exact, classifier, share, given.seconds) for share in (3 / 8, 7 / 8)]
+    bare.append(onnx_rate(given.model, given.seconds))
+
+    rate = int(screened.queries.sum()) / screened.config["timings"]["search"]
+    figures = {"screened": rate, "exact": statistics.harmonic_mean(windows), "onnx": statistics.harmonic_mean(bare)}
+    ours, theirs = gains(screened, classifier), gains(exact, classifier)
+    print(screened.summary())
+    print(tabulate(zip(targets, theirs, ours, ours / theirs, strict=True), ["target", "exact", "screened", "ratio"]))
+    print(f"gain: {ours.sum() / theirs.sum():.1%} of the exact climbs'")
+    print(tabulate([(name, own, rate / own) for name, own in figures.items()], ["", "a second", "screened is × this"]))
+    print("exact windows:", *(f"{own:.1f}" for own in windows), "ONNX Runtime:", *(f"{own:.1f}" for own in bare))
+    record(given.model, **figures, gain=float(ours.sum() / theirs.sum()), **screened.config["screening"])
+    if given.replay:
+        print(f"missed gain on replay: {missed_gain(screened, classifier, [0], range(given.T)):.2%}")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from engine.evaluate.delta.planner import make_plan
 from engine.evaluate.job import Job
 from engine.evaluate.placed import PlacedModel
 from engine.evaluate.probe import nothing_kept
+from engine.evaluate.screen.estimators import WindowEstimator
 from engine.evaluate.vit.gpu import HalfTokenEvaluator
 from engine.evaluate.vit.plan import make_token_plan
 from engine.evaluate.waves import fit_gpu_wave
@@ -98,6 +99,14 @@ def launch_every_form(precision):
             launch_step(job, evaluator)
 
 
+def launch_estimates():
+    job = Job(PlacedModel(engine.Classifier(NETWORKS["residual"](), SHAPE), GPU), 1, 1)
+    estimator = WindowEstimator(job, job.model.plan(make_plan), exact_work=1e12)
+    estimator.gains(
+        job.model.blank(1), lambda logits: logits[:, 0], empty(4, 1, dtype=torch.int64).zero_(), empty(4, 1)
+    )
+
+
 def every_kernel(launches, capability):
     groups = {"climb": launch_climb_kernels, "elites": launch_elite_kernels}
     for precision in ("fp16", "tf32", "fp32", "fp8") if capability >= 89 else ("fp16", "tf32", "fp32"):
@@ -108,6 +117,7 @@ def every_kernel(launches, capability):
     )
     for name, classifier in models.items():
         groups[name] = lambda classifier=classifier: launch_step(*delta_evaluator(classifier, "fp16"))
+    groups["estimates"] = launch_estimates
     found = {}
     for name, launch in groups.items():
         launches.clear()

@@ -71,7 +71,7 @@ void finish(const Pass& pass, const Stage& stage, Task task, const Scratch& scra
                 if (has_base && c % 16 == 0) __builtin_prefetch(later_base + c);
                 if (addend && c % 16 == 0) __builtin_prefetch(addend + AHEAD * width + c);
                 Vec x = RULE == Rule::done ? load(sums + c) : load(sums + c) * load(scale + c) + load_or_zero(addend, c);
-                if constexpr (WEIGHS) weigh(stage.slopes->before, c, x);
+                if constexpr (WEIGHS) weigh(stage.slopes->before, c, -x);
                 if constexpr (RULE == Rule::fresh) {
                     x += load(bias + c);
                     if (has_base) store(stage.own_base(spot.row, block, spot.y, spot.x) + c, x);

@@ -68,7 +68,7 @@ struct Range {
 // What an estimate reads in place of a stage's own bases. Each is N×H×W×padded channels, or null.
 struct Slopes {
     const float* base;
-    const float *before, *after;  // the weight in the estimate of each value of Δ, before and after the activation
+    const float *before, *after;  // the estimate is the sum of after · Δ after the activation, less before · Δ before it
 };
 
 struct Stage {

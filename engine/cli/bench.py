@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rows",
         type=names,
         metavar="A,B",
-        help="of loop, bare-compile, bare-onnx, the back ends (default: all those), and screened",
+        help="of loop, bare-compile, bare-onnx, the back ends (default: all those), and groups",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")

@@ -198,6 +198,8 @@ def attack_title(config: dict[str, Any]) -> str:
             details.append(f"{config['levels']} levels" if config["levels"] else "continuous")
     details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
     details += [mark for name, mark in _MARKS.items() if config.get(name)]
+    if config.get("screened") and not config.get("sieve"):
+        details.append("in groups")
     title: str = TITLES.get(config["attack"], config["attack"])
     return f"{title} ({', '.join(details)})" if details else title
 

@@ -33,7 +33,9 @@ def curves(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
     lines: list[tuple[str, Group]] = []
     for name, given in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
         for group in (groups := Pool(given).groups()):
-            own = f"{name}" + "".join(f" ({mark})" for mark in group.marks() if mark in ("screened", "stopped early"))
+            own = f"{name}" + "".join(
+                f" ({mark})" for mark in group.marks() if mark.startswith(("screened", "stopped"))
+            )
             named = own if len(groups) == 1 else f"{name}: {group.title}"
             lines.append((group.title if name is None else named, group))
     return draw_curves(lines, ax or _new_figure(4.8, 3.2).add_subplot())

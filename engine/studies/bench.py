@@ -32,7 +32,7 @@ from .peers import passes_of
 
 PEERS = ("loop", "bare-compile", "bare-onnx")
 USUAL_ROWS = (*PEERS, *(backend.name for backend in reversed(EDITS.backends)), "auto")
-ROWS = (*USUAL_ROWS, "screened")  # which counts proposals, not queries
+ROWS = (*USUAL_ROWS, "groups")  # which counts proposals, not queries
 _WINDOWS = 5  # a row's time is cut into these, to show the spread
 _LATE_CLIMBS = 4
 
@@ -178,8 +178,8 @@ def _ours(backend: str, classifier: Classifier, setup: Setup, starts: dict[str, 
             }
         config = spoof(
             classifier,
-            backend="auto" if backend == "screened" else backend,
-            screen=backend == "screened",
+            backend="auto" if backend == "groups" else backend,
+            screen=backend == "groups" and "groups",
             precision="auto" if backend == "reference" else setup.precision,
             device=setup.device,
             batch_size=setup.batch_size,

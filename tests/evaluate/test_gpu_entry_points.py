@@ -85,7 +85,7 @@ def test_transformers(options, any_gpu):
 
 def test_screening(any_gpu):
     vit = classifier_of("torchvision")
-    result = engine.spoof(vit, 128, targets=TARGETS, screen=True, device=any_gpu)
+    result = engine.spoof(vit, 128, targets=TARGETS, screen="groups", device=any_gpu)
     assert result.accepted.min() > 3
     assert (result.history.confidence.diff() > -1e-5).all()
 

@@ -3,7 +3,7 @@ import csv
 import pytest
 import torch
 from agreement import assert_same_climbs
-from engine.evaluate.screen.tokens import TokenScreen
+from engine.evaluate.screen.groups import TokenScreen
 from networks import Apply
 from test_delta import assert_follows_the_model
 from torchvision.models.vision_transformer import VisionTransformer
@@ -105,7 +105,7 @@ def test_another_kind_of_block_gets_no_token_plan(options):
 
 def test_a_lookalike_is_caught_by_the_start_up_check(vit):
     classifier = engine.Classifier(Apply(lambda x, model: model(x.flip(3)), vit.model), (3, 32, 32))
-    for options in ({"backend": "delta"}, {"screen": True}):
+    for options in ({"backend": "delta"}, {"screen": "groups"}):
         with pytest.raises(engine.SpoofError, match="differ from the plain model's"):
             engine.spoof(classifier, 5, device="cpu", **options)
 
@@ -156,7 +156,7 @@ def assert_estimates_follow_the_gain(model):
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_under_screening_the_true_confidence_never_falls(vit, batch_size, device, monkeypatch):
     monkeypatch.setattr("engine.attacks.spoof.state.SLICE", 256)
-    result = engine.spoof(vit, 600, targets=[0, 3, 3, 6], screen=True, batch_size=batch_size, device=device)
+    result = engine.spoof(vit, 600, targets=[0, 3, 3, 6], screen="groups", batch_size=batch_size, device=device)
     replayed = torch.stack([vit(result.images_at(step)).softmax(1) for step in result.history.steps.tolist()], 1)
     confidence = replayed[range(4), :, result.targets]
     assert confidence.diff().min() >= -1e-6
@@ -167,7 +167,7 @@ def test_under_screening_the_true_confidence_never_falls(vit, batch_size, device
 
 def test_a_screened_result_says_so_everywhere_and_resumes(vit, tmp_path, monkeypatch):
     monkeypatch.setattr("engine.attacks.spoof.state.SLICE", 256)
-    options = {"targets": [1], "screen": True, "device": "cpu"}
+    options = {"targets": [1], "screen": "groups", "device": "cpu"}
     engine.spoof(vit, 300, checkpoint=tmp_path, **options)
     result = engine.spoof(vit, 700, checkpoint=tmp_path, **options)
     assert torch.equal(result.images, engine.spoof(vit, 700, **options).images)
@@ -175,7 +175,7 @@ def test_a_screened_result_says_so_everywhere_and_resumes(vit, tmp_path, monkeyp
     result.save(tmp_path)
     loaded = engine.Result.load(tmp_path)
     assert all("(screened)" in text for text in (loaded.summary(), repr(loaded)))
-    assert "model calls" in loaded.summary()
+    assert "exact evaluations" in loaded.summary()
     with (tmp_path / "results.csv").open() as file:
         assert next(csv.DictReader(file))["screened"] == "True"
     with pytest.raises(engine.SpoofError, match="screened was True"):
@@ -183,16 +183,16 @@ def test_a_screened_result_says_so_everywhere_and_resumes(vit, tmp_path, monkeyp
 
 
 def test_screening_takes_an_objective_and_stop_at(vit):
-    lowered = engine.spoof(vit, 300, targets=[1], screen=True, objective=lambda logits, targets: -logits[:, 1])
+    lowered = engine.spoof(vit, 300, targets=[1], screen="groups", objective=lambda logits, targets: -logits[:, 1])
     assert lowered.logits[0, 1] < vit(lowered.images_at(0))[0, 1] - 0.5
-    stopped = engine.spoof(vit, 10**6, targets=[1, 2], screen=True, stop_at=0.3)
+    stopped = engine.spoof(vit, 10**6, targets=[1, 2], screen="groups", stop_at=0.3)
     assert stopped.confidence.min() >= 0.3
     with pytest.raises(engine.SpoofError, match="gradient"):
-        engine.spoof(vit, 9, screen=True, objective=log_odds)
+        engine.spoof(vit, 9, screen="groups", objective=log_odds)
 
 
 def test_what_cannot_be_screened_is_refused(vit, capsys, tmp_path):
-    with pytest.raises(engine.SpoofError, match="opaque"):
-        engine.spoof(engine.Classifier(lambda x: vit(x), (3, 32, 32)), screen=True)
-    assert main(["run", "lenet", "--screen", "--out", str(tmp_path)]) == 2
+    with pytest.raises(engine.SpoofError, match="torch module"):
+        engine.spoof(engine.Classifier(lambda x: vit(x), (3, 32, 32)), screen="groups")
+    assert main(["run", "lenet", "--screen-groups", "--out", str(tmp_path)]) == 2
     assert "cannot be screened" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FILES = ["tests/kernels/test_kernels.py", "tests/evaluate/test_delta.py", "tests/kernels/test_elite_kernels.py"]
+FILES += ["tests/evaluate/test_estimators.py::test_windows_sum_what_leaks_from_them"]
 LEFT_OUT = "not (gpu or real_weights or architectures or auto or 50000 or reference_executor or mislead or cuda)"
 
 

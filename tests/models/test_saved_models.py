@@ -68,7 +68,7 @@ def test_a_saved_transformer_keeps_its_own_path(tmp_path):
     model = timm.models.VisionTransformer(16, 4, num_classes=5, embed_dim=32, depth=2, num_heads=2)
     engine.Classifier(model, (3, 16, 16)).save(tmp_path)
     before, after = (
-        engine.spoof(given, 40, targets=[1], screen=True, device="cpu")
+        engine.spoof(given, 40, targets=[1], screen="groups", device="cpu")
         for given in (engine.Classifier(model, (3, 16, 16)), tmp_path)
     )
     assert after.images.equal(before.images)

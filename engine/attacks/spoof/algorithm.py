@@ -61,7 +61,7 @@ def climb(wave: Wave, evaluator: EditEvaluator) -> Iterator[int]:
     accepted = 0
     while (left := wave.left()).any():
         depth = evaluator.depth(left > 0, acceptance)
-        passes = min(evaluator.burst, ceil_div(int(left.max()), depth))
+        passes = min(evaluator.burst, ceil_div(wave.horizon(left), depth))
         for _ in range(passes):
             step_at(depth)()
         yield passes * int(left.clamp(max=depth).sum())

@@ -8,15 +8,17 @@ import numpy as np
 
 from ...evaluate.protocol import Costs
 
-_SHORTEST_ROUND, _LONGEST_ROUND = 16, 512  # steps for one gradient
+_SHORTEST_ROUND, _FIRST_ROUND, _LONGEST_ROUND = 16, 64, 512  # steps for one gradient
 _ROUND_ASIDE = 128
+_TRIAL = 48  # a sieve that starts audits everything, and half of it after this many steps
 _MEMORY = 512  # steps, of a running mean
 _AUDITED = 0.03  # about the mean of `_chance`
-_MOST_CAUTION = 4
-_LEARNING = 0.25  # the caution's growth, in e-folds, for a missed gain of average size
-_BIGGEST_JUMP = math.log(4)
+_FOR_GRADIENTS = 0.8  # of what caution spends: a fresh gradient prevents more misses than a margin of the same cost
+_MOST_SPENT = 1.5
+_LEARNING = 0.15  # the caution's growth, in e-folds, for a missed gain of average size
+_BIGGEST_JUMP = math.log(3)
 # Of the gain on offer. Missing some only delays a climb, which matters less once that has flattened.
-_LEAST_MISSED, _MOST_MISSED = 0.01, 0.04
+_LEAST_MISSED, _MOST_MISSED = 0.01, 0.03
 _WORTHWHILE = 0.9  # of the time without a screen
 _NORMAL_QUANTILE = 1.96
 
@@ -30,16 +32,18 @@ class Round(NamedTuple):
     steps: range
     chances: np.ndarray  # that each proposal had of being scored
     scored: np.ndarray  # the places of those that are
-    promising: np.ndarray | None = None  # whose estimate is no loss. None if the sieve stands aside
+    passes: np.ndarray  # which need no audit to be scored
+    promising: float | None = None  # the share whose estimate is no loss. None if the sieve stands aside
 
 
 @dataclasses.dataclass
 class Audit:
     """One climb's. A checkpoint holds its fields, in this order."""
 
-    caution: float = 0.3  # what may be spent on gradients and on the margin, in exact evaluations a step
+    caution: float = 1  # scales how often the gradient is renewed, and the margin
     promising: float = 0.3  # running mean: the share of proposals that an estimate lets through
     pace: float = 0  # running mean: the gain a step
+    proven: float = 0  # the steps since it last stood aside
     proposals: float = 0
     screened: float = 0  # the proposals that were estimated
     passed: float = 0  # of those
@@ -51,24 +55,23 @@ class Audit:
     missed_variance: float = 0
 
     def stands_aside(self, costs: Costs) -> bool:
-        return costs.estimate + self.caution + self.promising + _AUDITED > _WORTHWHILE
+        return costs.estimate + self._spending(costs) + self.promising + _AUDITED > _WORTHWHILE
 
-    def round_length(self, costs: Costs) -> int:
-        """A fresh gradient prevents more misses than a margin of the same cost, so it gets most of the caution."""
-        return min(max(round(costs.gradient / (0.8 * self.caution)), _SHORTEST_ROUND), _LONGEST_ROUND)
+    def round_length(self) -> int:
+        return max(round(_FIRST_ROUND / self.caution), _SHORTEST_ROUND)
 
     def sift(self, steps: range, estimates: np.ndarray, draws: np.ndarray, costs: Costs) -> Round:
         """`draws` are uniform in [0, 1). The margin lets the best of the others pass, too."""
         promising = ~(estimates < 0)
-        margin = max(self.caution - costs.gradient / self.round_length(costs), 0)
+        margin = self._spending(costs) - costs.gradient / self.round_length()
         order = np.argsort(-np.where(promising, np.inf, estimates), kind="stable")
         rank = (np.argsort(order) - promising.sum() + 0.5) / len(steps) - margin
-        chances = np.where(rank < 0, 1, _chance(rank.clip(0)))
-        return Round(steps, chances, (draws < chances).nonzero()[0], promising)
+        chances = np.where(rank < 0, 1, np.maximum(_chance(rank.clip(0)), 1 / (1 + self.proven / _TRIAL)))
+        return Round(steps, chances, (draws < chances).nonzero()[0], rank < 0, promising.mean())
 
-    def learn(self, done: Round, steps: int, gains: np.ndarray) -> None:
+    def learn(self, done: Round, steps: int, gains: np.ndarray, costs: Costs) -> None:
         """From the round's first `steps`, and the gain of each of them that was scored: zero unless accepted."""
-        chances = done.chances[done.scored[: len(gains)]]
+        chances, passes = (values[done.scored[: len(gains)]] for values in (done.chances, done.passes))
         gained, accepted = gains.sum(), np.count_nonzero(gains)
         missed = gains * (1 - chances) / chances
         self.proposals += steps
@@ -78,32 +81,39 @@ class Audit:
         self.missed_variance += (missed * missed).sum()
         weight = steps / min(self.proposals, _MEMORY + steps)
         self.pace += weight * (gained / steps - self.pace)
-        self.promising += weight * (
-            (accepted / steps if done.promising is None else done.promising.mean()) - self.promising
-        )
+        self.promising += weight * ((accepted / steps if done.promising is None else done.promising) - self.promising)
+        self.proven = 0 if done.promising is None else self.proven + steps
         if done.promising is not None:
             self.screened += steps
             self.gradients += 1
-            self.passed += np.count_nonzero(chances == 1)
-            self.audited += np.count_nonzero(chances < 1)
+            self.passed += np.count_nonzero(passes)
+            self.audited += np.count_nonzero(~passes)
         if self.pace > 0:
             flatness = self.gained / (self.pace * self.proposals)
             allowed = min(max(_LEAST_MISSED * flatness, _LEAST_MISSED), _MOST_MISSED)
-            excess = (missed.sum() / self.pace - allowed * steps) * self.accepted / self.proposals
-            self.caution = min(self.caution * math.exp(min(_LEARNING * excess, _BIGGEST_JUMP)), _MOST_CAUTION)
+            rejected = (gains / chances)[~passes].sum()  # what would be missed with no audit
+            excess = (rejected / self.pace - allowed * steps) * self.accepted / self.proposals
+            self.caution *= math.exp(min(_LEARNING * excess, _BIGGEST_JUMP))
+            self.caution = max(
+                self.caution / max(self._spending(costs) / _MOST_SPENT, 1), _FIRST_ROUND / _LONGEST_ROUND
+            )
+
+    def _spending(self, costs: Costs) -> float:
+        """On gradients and on the margin, in exact evaluations a step."""
+        return self.caution * costs.gradient / _FIRST_ROUND / _FOR_GRADIENTS
 
 
 def round_aside(first: int, end: int) -> Round:
     steps = range(first, min(first + _ROUND_ASIDE, end))
-    return Round(steps, np.ones(len(steps)), np.arange(len(steps)))
+    return Round(steps, np.ones(len(steps)), np.arange(len(steps)), np.ones(len(steps), bool))
 
 
 def findings(audits: np.ndarray, proposals: int) -> dict[str, Any]:
-    """Over all climbs, each a row of `Audit`'s fields. The interval has at least 95% confidence."""
+    """Over all climbs, each a row of `Audit`'s fields. The interval is for 95%."""
     total = Audit(*audits.sum(0).tolist())
     offered = total.gained + total.missed
-    # Fay and Feuer's interval for a weighted count: its upper end allows for one more find, of the largest weight.
-    unseen = total.gained / max(total.accepted, 1) / float(_chance(np.ones(1))[0]) if total.screened else 0
+    # The gamma interval of a weighted count (Tiwari, Clegg and Zou): its upper end allows for one more, average find.
+    unseen = total.gained / max(total.accepted, 1) / _AUDITED if total.screened else 0
     low = _gamma_quantile(total.missed, total.missed_variance, -_NORMAL_QUANTILE)
     high = _gamma_quantile(total.missed + unseen, total.missed_variance + unseen**2, _NORMAL_QUANTILE)
     return {

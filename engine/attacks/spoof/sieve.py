@@ -28,9 +28,8 @@ class Sieve(NamedTuple):
 
 def sieved_climb(wave: Wave, evaluator: EditEvaluator, sieve: Sieve) -> Iterator[int]:
     shortlist = Shortlist(wave, sieve)
-    for count in climb(shortlist, evaluator):
-        shortlist.write_back()
-        yield count
+    for _ in climb(shortlist, evaluator):
+        yield shortlist.write_back()
     shortlist.write_back()
 
 
@@ -51,6 +50,7 @@ class Shortlist(Wave):
         # For each row and place on its list: the step within the slice, and what was gained there.
         self._moments = torch.zeros_like(self.climbs.trace_mark, dtype=torch.int64)
         self._gains = torch.zeros_like(self._moments, dtype=torch.float64)
+        self._scored = self._moments.new_zeros(())
         self._audits = [Audit(*fields) for fields in wave.audits.tolist()]
         self._rounds: dict[int, Round] = {}  # of the rows that are in one
         self._reached = np.zeros(len(wave.rows), np.int64)  # the steps within the slice that have been learnt from
@@ -64,6 +64,7 @@ class Shortlist(Wave):
         places = self.climbs.step + torch.arange(depth, device=self._moments.device)[:, None]
         moments = self._moments.T.gather(0, places.clamp(max=len(self.steps) - 1))
         index = self._index.gather(0, moments).where(places < self.climbs.end, -1)
+        self._scored += (index >= 0).sum()
         return index.contiguous(), self._value.gather(0, moments).contiguous()
 
     def judge(self, index: Tensor, value: Tensor, logits: Tensor) -> Kept:
@@ -86,14 +87,20 @@ class Shortlist(Wave):
                 return left
             self._open_rounds(due)
 
-    def write_back(self) -> None:
-        """Bring the real wave up to date."""
+    def horizon(self, left: Tensor) -> int:
+        return int(left[left > 0].median())
+
+    def write_back(self) -> int:
+        """Bring the real wave up to date, and return how many proposals were scored since the last call."""
         ours, theirs = self.climbs, self._wave.climbs
         row, place = ours.trace_mark.nonzero(as_tuple=True)
         theirs.trace_mark[row, self._moments[row, place]] = ours.trace_mark[row, place]
         theirs.trace_odds[row, self._moments[row, place]] = ours.trace_odds[row, place]
         decided = (self._moments.gather(1, (ours.step - 1).clamp(min=0)[:, None])[:, 0] + 1) * (ours.step > 0)
         theirs.step.copy_(self._wave.steps.start + decided.maximum(decided.new_tensor(self._reached)))
+        scored = int(self._scored)
+        self._scored.zero_()
+        return scored
 
     def _close_rounds(self, rows: list[int], resting: np.ndarray) -> None:
         if not rows:
@@ -103,7 +110,7 @@ class Shortlist(Wave):
             done = self._rounds.pop(row)
             gains = gains[self._listed[row] - len(done.scored) : places[row]]
             steps = int(done.scored[len(gains) - 1]) + 1 if resting[row] else len(done.steps)
-            self._audits[row].learn(done, steps, gains)
+            self._audits[row].learn(done, steps, gains, self._sieve.estimator.costs)
             self._wave.audits[row] = dataclasses.astuple(self._audits[row])
             self._reached[row] += steps
 
@@ -115,7 +122,7 @@ class Shortlist(Wave):
             if self._wave.steps.start + first < self._sieve.first_step or audit.stands_aside(estimator.costs):
                 self._rounds[row] = round_aside(first, length)
             else:  # what is left of the slice, in equal rounds
-                rounds = max(round((length - first) / audit.round_length(estimator.costs)), 1)
+                rounds = max(round((length - first) / audit.round_length()), 1)
                 screened[row] = range(first, first + (length - first) // rounds)
         for batch in itertools.batched(screened, estimator.rows):
             estimates = self._estimate({row: screened[row] for row in batch})

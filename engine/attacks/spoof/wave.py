@@ -46,6 +46,10 @@ class Wave:
         """How many proposals each row has yet to decide, on the host."""
         return (self.climbs.end - self.climbs.step).cpu()
 
+    def horizon(self, left: Tensor) -> int:
+        """How many proposals of a row may go by before `left` is asked again."""
+        return int(left.max())
+
     def propose(self, depth: int) -> tuple[Tensor, Tensor]:
         return draw(self.streams, self.climbs.step, self.climbs.end, depth)
 

@@ -77,11 +77,12 @@ class GpuExecutor:
         self.rows = index.shape[1]
         self._lay_out(index, change)
         gains = change.new_zeros(index.shape)
-        for number, (out, weights) in enumerate(zip(self.buffers, self._weights, strict=True)):
+        for number, (out, (before, after)) in enumerate(zip(self.buffers, self._weights, strict=True)):
             self.run_stage(number)
-            for stored, weight in zip((out.journal, out.delta), weights, strict=True):
-                if stored is not None and weight is not None:
-                    weigh_(gains, out, stored, weight)
+            for stored, weights, sign in ((out.journal, before, -1.0), (out.delta, after, 1.0)):
+                if weights is not None:
+                    assert stored is not None
+                    weigh_(gains, out, stored, weights, sign)
         return gains
 
     def commit(self, depth: Tensor) -> None:

@@ -82,8 +82,8 @@ class Slopes(NamedTuple):
     """One stage's maps, each N×C×H×W, for an estimate: the sum over all stages of Δ times its weights."""
 
     base: Tensor | None
-    before: Tensor | None  # the weights of Δ before the activation
-    after: Tensor | None  # and after it, or where there is none
+    before: Tensor | None  # the weights of Δ before the activation, whose term is subtracted
+    after: Tensor | None  # and of Δ after it, or where there is none
 
 
 @dataclass

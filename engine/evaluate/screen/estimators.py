@@ -30,7 +30,7 @@ _GRADIENT_PASSES = 2.4
 _GRADIENT_WORK_PER_VALUE = 250  # in multiply-adds, since a backward pass keeps and reads every map
 _FIRST_STEP = 256  # on a blank image, each accepted change turns the gradient
 _LEAST_WORK = 2e7  # multiply-adds a query, for a round's bookkeeping to be small beside it
-_MULTIPLY_ADDS_A_SECOND = {"cpu": 7e10, "cuda": 2e14}
+_MULTIPLY_ADDS_A_SECOND = {"cpu": 7e10, "cuda": 1e14}
 _SET_UP = Cost(headroom=1, fixed=0.5, per_module=0.003, per_gigabyte=5)
 _PATIENCE = 6  # a run must have lasted this many times the set-up, so that one which then ends loses little
 

@@ -21,6 +21,7 @@ from .attention import Attention, attention_ending_in, heads_of
 from .rows import Numbering, Route, Rows, aligned
 
 _MOVES = MOVES | {"roll", "expand", "pad", "constant_pad_nd", "cat", "concat", "stack"}
+_SHAPE_ONLY = ("sym_size", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like")
 _CASTS = ("to", "_to_copy", "type_as")
 _NORMS = ("layer_norm", "rms_norm")
 _ALONG_AN_AXIS = ("mean", "sum", "var", "linalg_vector_norm")
@@ -78,7 +79,7 @@ class Follower:
     def _plan(self) -> None:
         nodes = self._graph.nodes
         for node in nodes:
-            if node.name != "sym_size" and any(source in self._varying for source in node.sources):
+            if node.name not in _SHAPE_ONLY and any(source in self._varying for source in node.sources):
                 self._varying.add(node)
         attentions = {node: found for node in nodes if (found := attention_ending_in(node, self._varying))}
         last_read = {source: node for node in nodes for source in node.sources}
@@ -165,7 +166,7 @@ class Follower:
 
         def bend(deltas: dict[Hashable, Rows], cache: Cache) -> tuple[Rows, Bend]:
             proposal, row, parts = aligned([route(deltas) for route in routes.values()], count)
-            place = torch.unravel_index(row, shape[:-1])
+            place = tuple(row // math.prod(shape[axis + 1 : -1]) % size for axis, size in enumerate(shape[:-1]))
 
             def rows_of(value: Any) -> Any:
                 if not isinstance(value, Tensor) or value.ndim < 2:

@@ -48,6 +48,7 @@ def is_pooled(stage: Stage) -> bool:
 
 def narrowed(plan: Plan, breadth: float) -> NarrowPlan:
     """Its stages up to the head, which no window reaches."""
-    last = max((number for number, stage in enumerate(plan.stages) if not is_pooled(stage)), default=0)
+    reached = (number for number, stage in enumerate(plan.stages) if not is_pooled(stage) or stage.kind is Kind.MAXIMUM)
+    last = max(reached, default=0)
     stages = [dataclasses.replace(stage, borrows_base=False) for stage in plan.stages[: last + 1]]
     return NarrowPlan(stages, [], plan.preprocessing, breadth=breadth)

@@ -5,7 +5,6 @@
 With whole windows that is an identity. The last term is the gradient at f's input, times Δ there.
 """
 
-import collections
 from collections.abc import Callable
 
 import torch
@@ -29,34 +28,33 @@ class SlopeFinder:
         plan = self._plan
         before: list[Tensor] = []
         after: list[Tensor] = []
-        # A weight is a sum of gradients: by which tensor, with what sign, for which stage, and on which side.
-        terms: list[tuple[Tensor, int, int, bool]] = []
+        # For each stage, the tensors whose gradients are its weights.
+        subtracted: dict[int, Tensor] = {}
+        added: dict[int, Tensor] = {}
+        bent: list[tuple[int, Tensor]] = []  # its Δ as a nonlinear operation takes it, which is subtracted too
         with torch.enable_grad():
             images = images.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
             for number, (stage, layer) in enumerate(zip(plan.stages, self._layers, strict=True)):
                 inputs = [after[source] for source in stage.inputs] or [images]
                 if bends := _bends(plan, stage):
                     inputs = [value.view_as(value) for value in inputs]  # each for this stage's gradient alone
-                    terms += [(value, -1, source, True) for value, source in zip(inputs, stage.inputs, strict=True)]
-                x = layer(inputs)
-                before.append(x)
-                after.append(stage.activation(x) if stage.activation else x)
-                whole = bends or stage.kind is Kind.INPUT  # nothing earlier accounts for its Δ
-                if whole or (stage.activation and not is_pooled(stage)):
-                    terms.append((after[-1], 1, number, True))
-                if stage.activation and not (whole or is_pooled(stage)):
-                    terms.append((x, -1, number, False))
+                    bent += zip(stage.inputs, inputs, strict=True)
+                before.append(layer(inputs))
+                after.append(stage.activation(before[-1]) if stage.activation else before[-1])
+                if bends or stage.kind is Kind.INPUT:
+                    added[number] = after[-1]
+                elif stage.activation and not is_pooled(stage):
+                    subtracted[number], added[number] = before[-1], after[-1]
             outputs = [after[number] for number in plan.outputs]
             logits = plan.tail(*(output.clone() for output in outputs)) if plan.tail else outputs[0].flatten(1)
-            gradients = torch.autograd.grad(score(logits).sum(), [term[0] for term in terms], materialize_grads=True)
-        weights: dict[tuple[int, bool], Tensor | None] = collections.defaultdict(lambda: None)
-        for gradient, (_, sign, *place) in zip(gradients, terms, strict=True):
-            known = weights[tuple(place)]
-            weights[tuple(place)] = (gradient if sign > 0 else -gradient) if known is None else known + sign * gradient
+            wanted = [*subtracted.values(), *added.values(), *(value for _, value in bent)]
+            gradients = iter(torch.autograd.grad(score(logits).sum(), wanted, materialize_grads=True))
+        subtracted = {number: next(gradients) for number in subtracted}
+        added = {number: next(gradients) for number in added}
+        for number, _ in bent:
+            added[number] = added.get(number, 0) - next(gradients)
         return [
-            Slopes(
-                x.detach() if stage.exposed or stage.activation else None, weights[number, False], weights[number, True]
-            )
+            Slopes(x.detach() if stage.exposed or stage.activation else None, subtracted.get(number), added.get(number))
             for number, (stage, x) in enumerate(zip(plan.stages, before, strict=True))
         ]
 
