@@ -47,7 +47,7 @@ def exact_rate(exact: engine.Result, classifier: engine.Classifier, share: float
 
 def onnx_rate(model: str, seconds: float) -> float:
     (row,) = bench(Setup({"model": model}, seconds=seconds), ["bare-onnx"])["rows"]
-    return row["early"]["rate"]
+    return float(row["early"]["rate"])
 
 
 def main() -> None:

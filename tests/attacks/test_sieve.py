@@ -162,7 +162,7 @@ def test_whole_screened_climbs_on_a_gpu(make, gpu, monkeypatch):
 
 
 def test_what_cannot_be_screened_is_refused(lenet, capsys, tmp_path):
-    with pytest.raises(engine.SpoofError, match="reads the model's gradients.*is a plain callable"):
+    with pytest.raises(engine.SpoofError, match=r"reads the model's gradients.*is a plain callable"):
         engine.spoof(engine.Classifier(lambda x: lenet(x), (1, 28, 28)), 5, screen=True)
     with pytest.raises(engine.SpoofError, match="screen must be"):
         engine.spoof(lenet, 5, screen="yes")

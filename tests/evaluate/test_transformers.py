@@ -3,7 +3,6 @@ import csv
 import pytest
 import torch
 from agreement import assert_same_climbs
-from engine.evaluate.screen.groups import TokenScreen
 from networks import Apply
 from test_delta import assert_follows_the_model
 from torchvision.models.vision_transformer import VisionTransformer
@@ -13,6 +12,7 @@ from engine.cli import main
 from engine.evaluate import choose
 from engine.evaluate.job import Job
 from engine.evaluate.placed import PlacedModel
+from engine.evaluate.screen.groups import TokenScreen
 from engine.evaluate.tables import EDITS
 from engine.evaluate.vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
 from engine.evaluate.vit.gpu import HalfTokenEvaluator

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...graph.interpreter import Interpreter
@@ -15,6 +14,7 @@ _PRODUCTS = ("matmul", "bmm")
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _KEEP_ORDER = ("view", "reshape", "_unsafe_view", "expand", "clone", "contiguous", "to", "_to_copy", "type_as")
 _AFFINE = ("add", "sub", "mul", "div", "masked_fill")
+_MOST_LOG_WEIGHT = 60  # so that a sum of them is finite
 _LARGE = 1024  # beside which a bias is rounded away
 
 
@@ -35,9 +35,39 @@ class Heads(NamedTuple):
     scale: Tensor  # (heads, 1, 1)
     bias: Tensor | None  # (heads, tokens, tokens)
 
-    def attend(self, heads: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.index_select(0, heads)[None]
-        return F.scaled_dot_product_attention((q * self.scale[heads])[None], k[None], v[None], bias, scale=1)[0]
+    def log_totals(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Of each query's softmax."""
+        scores = (queries * self.scale) @ keys.mT
+        return (scores if self.bias is None else scores + self.bias).logsumexp(2)
+
+    def change(self, base: list[Tensor], head: Tensor, token: Tensor, deltas: list[Tensor]) -> Tensor:
+        """The Δ of these heads' outputs, if the queries, keys and values of a few tokens of each change.
+
+        `base` has all heads' queries, keys, values, outputs and `log_totals`. A place in `token` may be -1, for none.
+        """
+        queries, keys, values, outputs, log_totals = (part.index_select(0, head) for part in base)
+        unused, token = token < 0, token.clamp(min=0)
+        own = (torch.arange(len(head), device=head.device)[:, None], token)
+        scale = self.scale[head]
+        q, k, v = queries[own], keys[own], values[own]
+        dq, dk, dv = deltas
+        # Another query's output o becomes (o - Σ p·v + Σ p'·v') / (1 - Σ p + Σ p'), for its weights on those tokens.
+        scores = ((torch.cat([k, k + dk], 1) * scale) @ queries.mT).sub_(log_totals[:, None])
+        if self.bias is not None:
+            scores += self.bias.mT[head[:, None], token].repeat(1, 2, 1)
+        signs = torch.cat([-1.0 * ~unused, 1.0 * ~unused], 1)
+        weights = scores.clamp_(max=_MOST_LOG_WEIGHT).exp_().mul_(signs[..., None])
+        growth = weights.sum(1, keepdim=True)
+        total = (1 + growth).clamp_(min=1e-6)
+        delta = torch.baddbmm(outputs * (-growth / total).mT, (weights / total).mT, torch.cat([v, v + dv], 1))
+        # The changed queries attend afresh.
+        keys.index_put_(own, dk, accumulate=True)
+        values.index_put_(own, dv, accumulate=True)
+        scores = ((q + dq) * scale) @ keys.mT
+        if self.bias is not None:
+            scores += self.bias[head[:, None], token]
+        fresh = scores.softmax(2) @ values - outputs[own]
+        return delta.index_put_(own, (fresh - delta[own]) * ~unused[..., None], accumulate=True)
 
 
 def attention_ending_in(output: Node, varying: Collection[Node]) -> Attention | None:

@@ -17,7 +17,7 @@ from ...graph.interpreter import Interpreter
 from ...graph.nodes import Graph, Node, multiplied_out
 from ...graph.simplify import out_of_place, with_constants_computed
 from ..delta.layouts import MOVES
-from .attention import Attention, attention_ending_in, heads_of
+from .attention import Attention, Heads, attention_ending_in, heads_of
 from .rows import Numbering, Route, Rows, aligned
 
 _MOVES = MOVES | {"roll", "expand", "pad", "constant_pad_nd", "cat", "concat", "stack"}
@@ -120,7 +120,7 @@ class Follower:
 
     def _move(self, node: Node) -> None:
         def numbers_of(argument: Node | Tensor) -> Any:
-            if argument in self._numbers:
+            if isinstance(argument, Node) and argument in self._numbers:
                 return self._numbers[argument]
             value = self._samples[argument] if isinstance(argument, Node) else argument
             is_data = isinstance(value, Tensor) and value.is_floating_point()
@@ -208,39 +208,51 @@ class Follower:
         heads = heads_of(attention, self._graph, self._samples, self._varying)
         count, tokens = len(heads.scale), numbers[0].shape[-2]
 
-        def step(deltas: dict[Hashable, Rows], cache: Cache) -> tuple[Rows, Bend]:
-            def by_head(known: dict[Node, Tensor]) -> list[Tensor]:
-                tensors = (*attention.upright(*(known[part] for part in inputs)), known[node])
-                return [tensor.reshape(count, tokens, -1).contiguous() for tensor in tensors]
+        def by_head(known: dict[Node, Tensor]) -> list[Tensor]:
+            tensors = [*attention.upright(*(known[part] for part in inputs)), known[node]]
+            return [tensor.reshape(count, tokens, -1).contiguous() for tensor in tensors]
 
+        def step(deltas: dict[Hashable, Rows], cache: Cache) -> tuple[Rows, Bend]:
             proposal, row, parts = aligned([route(deltas) for route in routes], count * tokens)
-            pairs, place = (proposal * count + row // tokens).unique(return_inverse=True)
-            whose, head = pairs // count, pairs % count
-            *bases, output = by_head(cache.values)
-            *slopes, gradient = by_head(cache.gradients)
-            size = max(_VALUES_AT_ONCE[row.device.type] // output[0].numel(), 1)
-            ends = torch.searchsorted(place, torch.arange(0, len(head) + size, size, device=row.device)).tolist()
-            found = []
-            for number, heads_now in enumerate(head.split(size)):
-                own = slice(*ends[number : number + 2])
-                places = (place[own] - number * size, row[own] % tokens)
-                changed = [
-                    base.index_select(0, heads_now).index_put_(places, part[own], accumulate=True)
-                    for base, part in zip(bases, parts, strict=True)
-                ]
-                delta = heads.attend(heads_now, *changed).sub_(output.index_select(0, heads_now))
-                gain = gradient.index_select(0, heads_now).mul_(delta).sum((1, 2))
-                moved = delta.norm(dim=2).topk(min(self._tokens, tokens)).indices
-                found.append((gain, moved, delta.take_along_dim(moved[..., None], 1)))
-            gain, moved, kept = map(torch.cat, zip(*found, strict=True))
-            for slope, part in zip(slopes, parts, strict=True):
-                gain.index_put_((place,), -(slope[row // tokens, row % tokens] * part).sum(1), accumulate=True)
-            rows = (head[:, None] * tokens + moved).flatten()
-            return Rows(whose.repeat_interleave(moved.shape[1]), rows, kept.flatten(0, 1)), (whose, gain)
+            bases, gradients = by_head(cache.values), by_head(cache.gradients)
+            bases.append(heads.log_totals(bases[0], bases[1]))
+            return _through_heads(heads, bases, gradients, proposal, row, parts, self._tokens)
 
         self._add(node, step)
         self._read |= dict.fromkeys((*inputs, node))
         self._weighed += [*inputs, node]
+
+
+def _through_heads(
+    heads: Heads,
+    bases: list[Tensor],
+    gradients: list[Tensor],
+    proposal: Tensor,
+    row: Tensor,
+    deltas: list[Tensor],
+    most: int,
+) -> tuple[Rows, Bend]:
+    """From the changed rows of the queries, keys and values, in order, to the `most` moved rows of each head."""
+    count, tokens, _ = bases[0].shape
+    pairs, pair = (proposal * count + row // tokens).unique(return_inverse=True)
+    rank = torch.arange(len(pair), device=pair.device) - torch.searchsorted(pair, pair)
+    widest = int(rank.max()) + 1 if len(rank) else 1
+    token = pair.new_full((len(pairs), widest), -1).index_put_((pair, rank), row % tokens)
+    padded = [part.new_zeros((*token.shape, part.shape[1])).index_put_((pair, rank), part) for part in deltas]
+    whose, head = pairs // count, pairs % count
+    size = max(_VALUES_AT_ONCE[row.device.type] // bases[0][0].numel(), 1)
+    gains, rows, values = [], [], []
+    for first in range(0, max(len(pairs), 1), size):
+        own = slice(first, first + size)
+        delta = heads.change(bases, head[own], token[own], [part[own] for part in padded])
+        gains.append(gradients[3].index_select(0, head[own]).mul_(delta).sum((1, 2)))
+        moved = delta.norm(dim=2).topk(min(most, tokens)).indices
+        rows.append((head[own, None] * tokens + moved).flatten())
+        values.append(delta[torch.arange(len(delta), device=delta.device)[:, None], moved].flatten(0, 1))
+    gain = torch.cat(gains)
+    for slope, part in zip(gradients[:3], deltas, strict=True):
+        gain.index_put_((pair,), -(slope.flatten(0, 1)[row] * part).sum(1), accumulate=True)
+    return Rows(whose.repeat_interleave(min(most, tokens)), torch.cat(rows), torch.cat(values)), (whose, gain)
 
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ..delta.plan import Kind, Plan, Stage
+from ..delta.preprocessing import ranges_of
 
 NONLINEAR = (Kind.MAXIMUM, Kind.PRODUCT, Kind.NORM)
 
@@ -37,9 +38,11 @@ class NarrowPlan(Plan):
             return np.zeros_like(reached)
         size = stage.shape[1 + axis]
         side = min(max(round(self.breadth * math.sqrt(size)), 1), size)
-        low = np.floor(self._centres[id(stage)][axis] + 1 - side / 2).clip(0, size - side).astype(np.int32)
-        bounds = np.stack([np.maximum(low, reached[:, 0]), np.minimum(low + side, reached[:, 1])], 1)
-        return np.asarray(bounds * (bounds[:, :1] < bounds[:, 1:]), np.int32)
+        centres = self._centres[id(stage)][axis]
+        low = np.floor(centres + 1 - side / 2).clip(0, size - side)[:, None]
+        places = np.arange(size)
+        is_near = (low <= places) & (places < low + side)
+        return ranges_of(is_near & (reached[:, :1] <= places) & (places < reached[:, 1:]))
 
 
 def is_pooled(stage: Stage) -> bool:
