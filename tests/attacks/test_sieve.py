@@ -92,7 +92,8 @@ def test_on_a_light_model_it_stands_aside_and_says_so(lenet, monkeypatch):
 def test_a_run_repeats_through_stops_longer_budgets_and_other_waves(lenet, tmp_path):
     options = {"targets": [1, 4, 4], **ON_CPU}
     whole = engine.spoof(lenet, 700, **options)
-    engine.spoof(lenet, 300, checkpoint=tmp_path, **options)
+    for budget in (50, 300):
+        assert torch.equal(engine.spoof(lenet, budget, checkpoint=tmp_path, **options).images, whole.images_at(budget))
     stop = {"callback": lambda metrics: metrics["queries"] > 1700, "callback_every": 0}
     stopped = engine.spoof(lenet, 700, checkpoint=tmp_path, **stop, **options)
     assert stopped.config["stopped"]
@@ -117,6 +118,22 @@ def test_two_workers_give_the_one_worker_climbs(lenet, tmp_path):
     assert "missed about" in shared.summary()
     with (tmp_path / "results.csv").open() as file:
         assert next(csv.DictReader(file))["screened"] == "True"
+
+
+def test_it_runs_in_inference_mode_and_after_running_out_of_memory(lenet, monkeypatch):
+    whole, true_estimates, calls = engine.spoof(lenet, 400, **ON_CPU), WindowEstimator.gains, iter(range(10**6))
+
+    def fails_once(*given):
+        if next(calls) == 35:
+            raise torch.OutOfMemoryError
+        return true_estimates(*given)
+
+    monkeypatch.setattr(WindowEstimator, "gains", fails_once)
+    with torch.inference_mode():
+        result = engine.spoof(lenet, 400, **ON_CPU)
+    assert result.config["batch_size"]
+    assert torch.equal(result.images, whole.images)
+    assert result.config["screening"] == whole.config["screening"]
 
 
 def test_it_takes_an_objective_and_stop_at(lenet):
@@ -169,6 +186,9 @@ def test_what_cannot_be_screened_is_refused(lenet, capsys, tmp_path):
     branching = nn.Sequential(NETWORKS["residual"](), Apply(lambda z: z if z.sum() > -1e9 else -z))
     with pytest.raises(engine.SpoofError, match="cannot be screened"):
         engine.spoof(engine.Classifier(branching, SHAPE), 99, screen=True, device="cpu")
+    detached = nn.Sequential(NETWORKS["residual"](), Apply(lambda z: z.argsort(1).float()))
+    with pytest.raises(engine.SpoofError, match="cannot be screened"):
+        engine.spoof(engine.Classifier(detached, SHAPE, outputs="logits"), 99, screen=True, device="cpu")
     assert main(["run", "lenet", "--screen", "--backend", "reference", "--out", str(tmp_path)]) == 2
     assert "takes no screen" in capsys.readouterr().err
 

@@ -169,12 +169,11 @@ class SpoofAttack(Attack[Climber, Result]):
         return state.result(logits, self.classifier.labels, config)
 
     def _sieve_for(self, evaluator: EditEvaluator) -> Sieve | None:
-        """None if the run ends before a sieve would begin."""
         job = self.scoring.job
         first_step = first_screened_step(job, evaluator, len(self._state.steps))
-        if first_step >= self.budget:
+        if first_step is None:
             return None
-        return Sieve(make_estimator(job, evaluator), int(first_step))
+        return Sieve(first_step, make_estimator(job, evaluator) if first_step < self.budget else None)
 
     def _live(self) -> Message:
         if not (wave := self._wave):
@@ -200,6 +199,4 @@ def _climb(wave: Wave, evaluator: Climber, sieve: Sieve | None) -> Iterator[int]
         return algorithm_1(wave, evaluator)
     if isinstance(evaluator, GroupScreen):
         return grouped_climb(wave, evaluator)
-    if sieve and wave.steps.stop > sieve.first_step:
-        return sieved_climb(wave, evaluator, sieve)
-    return climb(wave, evaluator)
+    return sieved_climb(wave, evaluator, sieve) if sieve else climb(wave, evaluator)

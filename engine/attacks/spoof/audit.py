@@ -35,6 +35,10 @@ class Round(NamedTuple):
     passes: np.ndarray  # which need no audit to be scored
     promising: float | None = None  # the share whose estimate is no loss. None if the sieve stands aside
 
+    def until(self, end: int) -> "Round":
+        steps = range(self.steps.start, min(self.steps.stop, end))
+        return self._replace(steps=steps, scored=self.scored[self.scored < len(steps)])
+
 
 @dataclasses.dataclass
 class Audit:
@@ -69,8 +73,11 @@ class Audit:
         chances = np.where(rank < 0, 1, np.maximum(_chance(rank.clip(0)), 1 / (1 + self.proven / _TRIAL)))
         return Round(steps, chances, (draws < chances).nonzero()[0], rank < 0, promising.mean())
 
-    def learn(self, done: Round, steps: int, gains: np.ndarray, costs: Costs) -> None:
-        """From the round's first `steps`, and the gain of each of them that was scored: zero unless accepted."""
+    def learn(self, done: Round, steps: int, gains: np.ndarray, costs: Costs | None) -> None:
+        """From the round's first `steps`, and the gain of each of them that was scored: zero unless accepted.
+
+        There are no `costs` before the sieve first starts, and the caution then stays as it is.
+        """
         chances, passes = (values[done.scored[: len(gains)]] for values in (done.chances, done.passes))
         gained, accepted = gains.sum(), np.count_nonzero(gains)
         missed = gains * (1 - chances) / chances
@@ -88,7 +95,7 @@ class Audit:
             self.gradients += 1
             self.passed += np.count_nonzero(passes)
             self.audited += np.count_nonzero(~passes)
-        if self.pace > 0:
+        if costs and self.pace > 0:
             flatness = self.gained / (self.pace * self.proposals)
             allowed = min(max(_LEAST_MISSED * flatness, _LEAST_MISSED), _MOST_MISSED)
             rejected = (gains / chances)[~passes].sum()  # what would be missed with no audit

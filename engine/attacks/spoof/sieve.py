@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...evaluate.protocol import EditEvaluator, Estimator
 from ...kernels.climb.advance import Kept
+from ...kernels.climb.draw import draw
 from ...kernels.climb.odds import odds_reference
 from ...kernels.philox import AUDIT_STREAM, WORD, philox_reference
 from .algorithm import climb
@@ -22,8 +23,8 @@ from .wave import Wave
 
 
 class Sieve(NamedTuple):
-    estimator: Estimator
     first_step: int  # before which it stands aside
+    estimator: Estimator | None  # None if the run ends before that step
 
 
 def sieved_climb(wave: Wave, evaluator: EditEvaluator, sieve: Sieve) -> Iterator[int]:
@@ -43,8 +44,10 @@ class Shortlist(Wave):
         super().__init__(wave.rows, wave.streams, wave.climbs.images, range(len(wave.steps)), wave.goal)
         self._wave, self._sieve = wave, sieve
         self.climbs = self.climbs._replace(best=wave.climbs.best, odds=wave.climbs.odds)
-        self._index, self._value = wave.propose(len(wave.steps))
-        steps = torch.arange(wave.steps.start, wave.steps.stop, device=self._index.device)[:, None]
+        # Rounds are planned for the whole slice, so that a short run is the beginning of a longer one.
+        self._planned = wave.slice_end - wave.steps.start
+        self._index, self._value = draw(wave.streams, wave.climbs.step, wave.climbs.step + self._planned, self._planned)
+        steps = torch.arange(wave.steps.start, wave.slice_end, device=self._index.device)[:, None]
         counter = (steps, wave.streams.targets, wave.streams.repeats, torch.full_like(steps, AUDIT_STREAM))
         self._draws = (philox_reference(wave.streams.seed, *counter)[0].T / (WORD + 1)).cpu().numpy()
         # For each row and place on its list: the step within the slice, and what was gained there.
@@ -76,6 +79,7 @@ class Shortlist(Wave):
 
     def left(self) -> Tensor:
         """Rows that have come to the end of their lists first get their next round."""
+        estimator = self._sieve.estimator
         while True:
             left = super().left()
             resting = (self.climbs.odds >= self.goal.stop_odds).cpu().numpy()
@@ -83,7 +87,7 @@ class Shortlist(Wave):
             self._close_rounds([row for row in self._rounds if idle[row]], resting)
             due = (idle & ~resting & (self._reached < len(self.steps))).nonzero()[0].tolist()
             # Where gradients are taken in batches, wait for one to fill, unless a quarter of the wave is idle.
-            if not due or len(due) < min(self._sieve.estimator.rows, np.count_nonzero(~idle) / 3):
+            if not due or len(due) < min(estimator.rows if estimator else 1, np.count_nonzero(~idle) / 3):
                 return left
             self._open_rounds(due)
 
@@ -110,27 +114,30 @@ class Shortlist(Wave):
             done = self._rounds.pop(row)
             gains = gains[self._listed[row] - len(done.scored) : places[row]]
             steps = int(done.scored[len(gains) - 1]) + 1 if resting[row] else len(done.steps)
-            self._audits[row].learn(done, steps, gains, self._sieve.estimator.costs)
+            estimator = self._estimator_at(done.steps.start)
+            self._audits[row].learn(done, steps, gains, estimator.costs if estimator else None)
             self._wave.audits[row] = dataclasses.astuple(self._audits[row])
             self._reached[row] += steps
 
+    def _estimator_at(self, moment: int) -> Estimator | None:
+        return self._sieve.estimator if self._wave.steps.start + moment >= self._sieve.first_step else None
+
     def _open_rounds(self, rows: list[int]) -> None:
-        estimator, length = self._sieve.estimator, len(self.steps)
         screened: dict[int, range] = {}
         for row in rows:
             audit, first = self._audits[row], int(self._reached[row])
-            if self._wave.steps.start + first < self._sieve.first_step or audit.stands_aside(estimator.costs):
-                self._rounds[row] = round_aside(first, length)
-            else:  # what is left of the slice, in equal rounds
-                rounds = max(round((length - first) / audit.round_length()), 1)
-                screened[row] = range(first, first + (length - first) // rounds)
-        for batch in itertools.batched(screened, estimator.rows):
-            estimates = self._estimate({row: screened[row] for row in batch})
-            for row, own in zip(batch, estimates, strict=True):
-                steps = screened[row]
-                self._rounds[row] = self._audits[row].sift(
-                    steps, own[: len(steps)], self._draws[row, steps], estimator.costs
-                )
+            if (estimator := self._estimator_at(first)) and not audit.stands_aside(estimator.costs):
+                left = self._planned - first  # which goes in equal rounds
+                screened[row] = range(first, first + left // max(round(left / audit.round_length()), 1))
+            else:
+                self._rounds[row] = round_aside(first, len(self.steps))
+        if estimator := self._sieve.estimator:
+            for batch in itertools.batched(screened, estimator.rows):
+                estimates = self._estimate(estimator, {row: screened[row] for row in batch})
+                for row, own in zip(batch, estimates, strict=True):
+                    steps = screened[row]
+                    whole = self._audits[row].sift(steps, own[: len(steps)], self._draws[row, steps], estimator.costs)
+                    self._rounds[row] = whole.until(len(self.steps))
         moments = self._moments[rows].cpu().numpy()
         for row, own in zip(rows, moments, strict=True):
             scored = self._rounds[row].steps.start + self._rounds[row].scored
@@ -139,7 +146,7 @@ class Shortlist(Wave):
         self._moments[rows] = self._moments.new_tensor(moments)
         self.climbs.end[rows] = self._moments.new_tensor(self._listed[rows])
 
-    def _estimate(self, rounds: dict[int, range]) -> np.ndarray:
+    def _estimate(self, estimator: Estimator, rounds: dict[int, range]) -> np.ndarray:
         """For each of these rows, the estimates for its steps, and padding."""
         rows = self._moments.new_tensor(list(rounds))
         first, end = self._moments.new_tensor([(steps.start, steps.stop) for steps in rounds.values()]).T
@@ -150,4 +157,4 @@ class Shortlist(Wave):
         def score(logits: Tensor) -> Tensor:
             return self.score(logits, odds_reference, rows)[0]
 
-        return self._sieve.estimator.gains(self.climbs.images[rows], score, index, self._value[places]).T.cpu().numpy()
+        return estimator.gains(self.climbs.images[rows], score, index, self._value[places]).T.cpu().numpy()

@@ -63,9 +63,10 @@ class SpoofState:
             return None
         first = int(self.steps[unfinished].min())
         rows = (unfinished & (self.steps == first)).nonzero()[:size, 0]
-        steps = range(first, min(budget, first - first % SLICE + SLICE))
+        slice_end = first - first % SLICE + SLICE
+        steps = range(first, min(budget, slice_end))
         wave = Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
-        wave.audits = self._audits[rows.numpy(), 1]
+        wave.slice_end, wave.audits = slice_end, self._audits[rows.numpy(), 1]
         return wave
 
     def record(self, wave: Wave) -> None:

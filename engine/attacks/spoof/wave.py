@@ -19,6 +19,7 @@ OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Wave:
     def __init__(self, rows: Tensor, streams: Streams, images: Tensor, steps: range, goal: Goal) -> None:
         self.rows, self.streams, self.steps, self.goal = rows, streams, steps, goal
+        self.slice_end = steps.stop  # later, if the budget cuts the slice short
         count = len(rows)
         device = images.device
         self.effective_steps: Tensor | None = (

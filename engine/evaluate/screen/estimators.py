@@ -94,27 +94,36 @@ def _rows_at_once(job: Job) -> int:
     return max(min(job.dense_batch() // 32, job.rows), 1) if uses_triton(job.device) else 1
 
 
-def first_screened_step(job: Job, exact: EditEvaluator, targets: int) -> float:
-    """Infinite if the model is too light for a screen to save anything. It does not depend on the budget."""
+def first_screened_step(job: Job, exact: EditEvaluator, targets: int) -> int | None:
+    """None if the model is too light for a screen to save anything. It does not depend on the budget."""
     work = _exact_work(job, exact)
     if work < _LEAST_WORK or work * targets < job.model.overhead * job.model.multiply_adds:
-        return math.inf
+        return None
     steps = _PATIENCE * _SET_UP.seconds(job) * _MULTIPLY_ADDS_A_SECOND[job.device.type] / (work * targets)
     return max(math.ceil(steps), _FIRST_STEP)
 
 
 def make_estimator(job: Job, exact: EditEvaluator) -> Estimator:
+    """It is tried once, so that a model with no gradient is refused before the climb."""
     try:
-        plan = job.model.plan(make_plan)
-        if 2 * plan.tail_multiply_adds > plan.multiply_adds(windowed=False):
-            return TokenEstimator(job, _exact_work(job, exact))
-        return WindowEstimator(
-            job, plan, _exact_work(job, exact) if isinstance(exact, DeltaEvaluator) else dense_work(plan)
-        )
+        estimator = _suited_to(job, exact)
+        index = torch.zeros((1, 1), dtype=torch.int64, device=job.device)
+        estimator.gains(job.model.blank(1), lambda logits: logits[:, 0], index, index + 1.0)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         raise SpoofError(f"{job.model.classifier.name} cannot be screened: {cause_of(error)}") from error
+    job.model.probe_queries += 1
+    return estimator
+
+
+def _suited_to(job: Job, exact: EditEvaluator) -> Estimator:
+    plan = job.model.plan(make_plan)
+    if 2 * plan.tail_multiply_adds > plan.multiply_adds(windowed=False):
+        return TokenEstimator(job, _exact_work(job, exact))
+    return WindowEstimator(
+        job, plan, _exact_work(job, exact) if isinstance(exact, DeltaEvaluator) else dense_work(plan)
+    )
 
 
 def _exact_work(job: Job, exact: EditEvaluator) -> float:
