@@ -1,5 +1,7 @@
 """Score again, exactly, every proposal of a stretch of a finished climb, on the image that stood at its step."""
 
+from collections.abc import Sequence
+
 import torch
 
 import engine
@@ -17,7 +19,7 @@ _DEPTH = 8
 
 
 @torch.no_grad()
-def missed_gain(result: engine.Result, classifier: engine.Classifier, rows: list[int], steps: range) -> float:
+def missed_gain(result: engine.Result, classifier: engine.Classifier, rows: Sequence[int], steps: range) -> float:
     """The share of the gain on offer to these rows that they did not take."""
     streams = make_streams(classifier.input_shape, result.targets, result.config["seed"], result.config["levels"])
     logs = result.extras["log_steps"].tensor_split(result.extras["log_offsets"][1:-1])

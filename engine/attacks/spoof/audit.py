@@ -13,12 +13,12 @@ _ROUND_ASIDE = 128
 _TRIAL = 48  # a sieve that starts audits everything, and half of it after this many steps
 _MEMORY = 512  # steps, of a running mean
 _AUDITED = 0.03  # about the mean of `_chance`
-_FOR_GRADIENTS = 0.8  # of what caution spends: a fresh gradient prevents more misses than a margin of the same cost
+_FOR_GRADIENTS = 0.75  # of what caution spends: a fresh gradient prevents more misses than a margin of the same cost
 _MOST_SPENT = 1.5
 _LEARNING = 0.15  # the caution's growth, in e-folds, for a missed gain of average size
 _BIGGEST_JUMP = math.log(3)
-# Of the gain on offer. Missing some only delays a climb, which matters less once that has flattened.
-_LEAST_MISSED, _MOST_MISSED = 0.01, 0.03
+# Of what is on offer. Missing some only delays a climb, which matters less once that has flattened.
+_LEAST_MISSED, _MOST_MISSED = 0.01, 0.06
 _WORTHWHILE = 0.9  # of the time without a screen
 _NORMAL_QUANTILE = 1.96
 
@@ -98,8 +98,10 @@ class Audit:
         if costs and self.pace > 0:
             flatness = self.gained / (self.pace * self.proposals)
             allowed = min(max(_LEAST_MISSED * flatness, _LEAST_MISSED), _MOST_MISSED)
-            rejected = (gains / chances)[~passes].sum()  # what would be missed with no audit
-            excess = (rejected / self.pace - allowed * steps) * self.accepted / self.proposals
+            # Half by size and half by number, since even a change that gains little opens the way for others.
+            acceptance = self.accepted / self.proposals
+            worth = (gains * acceptance / self.pace + (gains > 0)) / 2
+            excess = (worth / chances)[~passes].sum() - allowed * steps * acceptance
             self.caution *= math.exp(min(_LEARNING * excess, _BIGGEST_JUMP))
             self.caution = max(
                 self.caution / max(self._spending(costs) / _MOST_SPENT, 1), _FIRST_ROUND / _LONGEST_ROUND

@@ -29,9 +29,11 @@ class Sieve(NamedTuple):
 
 def sieved_climb(wave: Wave, evaluator: EditEvaluator, sieve: Sieve) -> Iterator[int]:
     shortlist = Shortlist(wave, sieve)
-    for _ in climb(shortlist, evaluator):
-        yield shortlist.write_back()
-    shortlist.write_back()
+    try:
+        for _ in climb(shortlist, evaluator):
+            yield shortlist.write_back()
+    finally:  # after an error too, the log must account for the images
+        shortlist.write_back()
 
 
 class Shortlist(Wave):
