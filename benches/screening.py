@@ -2,12 +2,13 @@
 
 python -m benches.screening timm/resnet50.tv_in1k -T 50000
 
-The exact climbs are made once and kept in --traces. Windows of them are timed before and after the screened climbs.
+The exact climbs are made once and kept in traces/. Windows of them are timed before and after the screened climbs.
 """
 
 import argparse
 import statistics
 from pathlib import Path
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -19,13 +20,15 @@ from engine.studies.bench import Setup, bench
 
 from .figures import record
 from .replay import missed_gain
+from .trace import Trace, load_trace, trace_of
 
-TARGETS = [559, 97, 591, 346, 30, 519]  # drawn at random. The sieve was tuned on class 640, and on these for EfficientNet
+TARGETS = [154, 113, 510, 528, 72, 275]  # drawn at random, and none that the sieve was tuned on
 
 
-def gains(result: engine.Result, classifier: engine.Classifier) -> torch.Tensor:
+def gains(trace: Trace, step: int, classifier: engine.Classifier) -> torch.Tensor:
     """In log-odds, by the plain model."""
-    before, after = (log_odds(classifier(images), result.targets) for images in (result.images_at(0), result.images))
+    images = (trace.images_at(moment, classifier.input_shape) for moment in (0, step))
+    before, after = (log_odds(classifier(own), trace.targets) for own in images)
     return torch.as_tensor(after - before)
 
 
@@ -33,8 +36,8 @@ def rate_between(first: Metrics, last: Metrics) -> float:
     return (last["queries"] - first["queries"]) / (last["seconds"] - first["seconds"])
 
 
-def exact_rate(exact: engine.Result, classifier: engine.Classifier, share: float, seconds: float) -> float:
-    """Queries a second, from that share of the way through the climbs."""
+def exact_rate(trace: Trace, classifier: engine.Classifier, step: int, seconds: float) -> float:
+    """Queries a second, from the images of that step."""
     marks: list[Metrics] = []
 
     def mark(metrics: Metrics) -> bool:
@@ -42,9 +45,9 @@ def exact_rate(exact: engine.Result, classifier: engine.Classifier, share: float
             marks.append(metrics)
         return len(marks) > 3 and marks[-1]["seconds"] - marks[1]["seconds"] >= seconds
 
-    options = {name: exact.config[name] for name in ("T", "backend", "precision")}
-    start = exact.images_at(round(share * exact.config["T"]))
-    engine.spoof(classifier, targets=exact.targets, init=start, seed=1, callback=mark, progress=False, **options)
+    options: dict[str, Any] = {"targets": trace.targets, "backend": trace.backend, "precision": trace.precision}
+    start = trace.images_at(step, classifier.input_shape)
+    engine.spoof(classifier, init=start, seed=1, callback=mark, callback_every=seconds / 10, progress=False, **options)
     return rate_between(marks[1], marks[-2])  # the closing call comes after the search
 
 
@@ -61,33 +64,45 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="of each timed window")
     parser.add_argument("--rates-only", action="store_true", help="make no exact climbs, and so compare no gains")
     parser.add_argument("--replay", action="store_true", help="also score every proposal again")
-    parser.add_argument("--traces", type=Path, default=Path("runs/screening"))
+    parser.add_argument("--traces", type=Path, default=Path(__file__).parent / "traces")
     given = parser.parse_args()
     classifier, targets = engine.Classifier(given.model), given.targets
-    folder = given.traces / f"{given.model.replace('/', '-')}-{given.T}-{targets[0]}"
-    if not (given.rates_only or (folder / "exact").exists()):
-        engine.spoof(classifier, given.T, targets=targets, checkpoint=folder / "checkpoint").save(folder / "exact")
-    exact = None if given.rates_only else engine.Result.load(folder / "exact")
+    name = f"{given.model.replace('/', '-')}-{given.T}-{'-'.join(map(str, targets))}"
+    kept = given.traces / f"{name}.npz"
+    if not (given.rates_only or kept.exists()):
+        whole = engine.spoof(classifier, given.T, targets=targets, checkpoint=Path("runs/screening", name))
+        print(whole.summary(), flush=True)
+        if whole.config["stopped"]:
+            return
+        trace_of(whole).save(kept)
+    exact = None if given.rates_only else load_trace(kept)
+
+    def windows_of(trace: Trace, eighths: tuple[int, ...]) -> list[float]:
+        return [exact_rate(trace, classifier, given.T * eighth // 8, given.seconds) for eighth in eighths]
 
     bare = [onnx_rate(given.model, given.seconds)]
-    windows = [exact_rate(exact, classifier, share, given.seconds) for share in (1 / 8, 5 / 8) if exact is not None]
+    windows = windows_of(exact, (1, 5)) if exact else []
     marks: list[Metrics] = []
-    screened = engine.spoof(classifier, given.T, targets=targets, screen=True, callback=marks.append)
-    screened.save(folder / "screened", overwrite=True)
+    screened = engine.spoof(
+        classifier, given.T, targets=targets, screen=True, callback=marks.append, callback_every=0.1
+    )
+    screened.save(Path("runs/screening", f"{name}-screened"), overwrite=True)
     print(screened.summary(), flush=True)
-    windows += [exact_rate(screened if exact is None else exact, classifier, share, given.seconds) for share in (3 / 8, 7 / 8)]
+    windows += windows_of(exact or trace_of(screened), (3, 7))
     bare.append(onnx_rate(given.model, given.seconds))
 
     rate = int(screened.queries.sum()) / screened.config["timings"]["search"]
     figures = {"screened": rate, "exact": statistics.harmonic_mean(windows), "onnx": statistics.harmonic_mean(bare)}
-    print(tabulate([(name, own, rate / own) for name, own in figures.items()], ["", "a second", "screened is × this"]))
+    print(tabulate([(row, own, rate / own) for row, own in figures.items()], ["", "a second", "screened is × this"]))
     late = [mark for mark in marks[:-1] if 2 * mark["queries"] >= marks[-1]["queries"]]
     print(f"second half: {rate_between(late[0], late[-1]):.1f}")
     print("exact windows:", *(f"{own:.1f}" for own in windows), "ONNX Runtime:", *(f"{own:.1f}" for own in bare))
     record(given.model, **figures, **screened.config["screening"])
-    if exact is not None:
-        ours, theirs = gains(screened, classifier), gains(exact, classifier)
-        print(tabulate(zip(targets, theirs, ours, ours / theirs, strict=True), ["target", "exact", "screened", "ratio"]))
+    if exact:
+        ours, theirs = gains(trace_of(screened), given.T, classifier), gains(exact, given.T, classifier)
+        print(
+            tabulate(zip(targets, theirs, ours, ours / theirs, strict=True), ["target", "exact", "screened", "ratio"])
+        )
         print(f"gain: {ours.sum() / theirs.sum():.1%} of the exact climbs'")
     if given.replay:
         print(f"missed gain on replay: {missed_gain(screened, classifier, range(len(targets)), range(given.T)):.2%}")
