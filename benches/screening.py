@@ -97,7 +97,7 @@ def main() -> None:
     late = [mark for mark in marks[:-1] if 2 * mark["queries"] >= marks[-1]["queries"]]
     print(f"second half: {rate_between(late[0], late[-1]):.1f}")
     print("exact windows:", *(f"{own:.1f}" for own in windows), "ONNX Runtime:", *(f"{own:.1f}" for own in bare))
-    record(given.model, **figures, **screened.config["screening"])
+    record(given.model, **figures, screening=screened.config["screening"])
     if exact:
         ours, theirs = gains(trace_of(screened), given.T, classifier), gains(exact, given.T, classifier)
         print(
