@@ -17,6 +17,7 @@ class Job:
     batch_size: int | None = None
     speculation: int | None = None
     whole_images: bool = False  # each query is a new image, not a change of one value
+    shares_cores: bool = False  # PyTorch's threads work between the passes
     has_objective: bool = False  # something other than the target's log-odds is climbed
 
     @property

@@ -67,8 +67,8 @@ class OnnxRuntime(Runtime):
         given = job.model.classifier.model
         tf32 = precision == "tf32"
         if isinstance(given, OnnxModel):
-            as_loaded = job.device.type == "cpu" and not job.whole_images
-            self._model = given if as_loaded else given.reopened(job.device, tf32, job.whole_images)
+            as_loaded = job.device.type == "cpu" and not _shares_cores(job)
+            self._model = given if as_loaded else given.reopened(job.device, tf32, _shares_cores(job))
             self._reading = job.model.classifier.reading
         else:
             self._model = _export_to_onnx(job, DTYPES[precision], tf32)
@@ -130,6 +130,10 @@ def _network_for(job: Job, dtype: torch.dtype) -> Network:
     return network
 
 
+def _shares_cores(job: Job) -> bool:
+    return job.whole_images or job.shares_cores
+
+
 def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
     if dtype is torch.bfloat16:
         raise SpoofError("the onnx back end has no bf16")
@@ -140,4 +144,4 @@ def _export_to_onnx(job: Job, dtype: torch.dtype, tf32: bool) -> OnnxModel:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, suppressed_logs():
         path = Path(folder) / "model.onnx"
         torch.onnx.export(program, f=path, output_names=["logits"], dynamo=True, verbose=False)
-        return OnnxModel(path, job.device, tf32, job.whole_images).arrange(job.model.classifier.input_shape, False)
+        return OnnxModel(path, job.device, tf32, _shares_cores(job)).arrange(job.model.classifier.input_shape, False)

@@ -1,5 +1,6 @@
 """`engine.spoof`: which climbs advance next, on which worker. The climb itself is in algorithm.py."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any, Unpack
@@ -12,7 +13,7 @@ from ...evaluate.backend import Table, needs_graph
 from ...evaluate.job import Job
 from ...evaluate.placed import PlacedModel
 from ...evaluate.protocol import EditEvaluator, GroupScreen, PlainModel
-from ...evaluate.screen.estimators import first_screened_step, make_estimator
+from ...evaluate.screen.estimators import LEAST_WORK, first_screened_step, make_estimator
 from ...evaluate.tables import EDITS, GROUPED
 from ...evaluate.waves import MAX_DEPTH
 from ...integers import ceil_div, whole_number
@@ -79,6 +80,7 @@ def spoof(
         if sieved:
             check_sieve(job, shared["backend"])
             config["sieve"] = True
+            job = dataclasses.replace(job, shares_cores=placed.multiply_adds >= LEAST_WORK)
         return run.perform(SpoofAttack(run, GROUPED if screen == "groups" else EDITS, job, config, state))
 
 

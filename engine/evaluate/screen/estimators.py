@@ -29,7 +29,7 @@ _TOKENS = 4  # that a proposal is followed in: its own, and those that attention
 _GRADIENT_PASSES = 2.4
 _GRADIENT_WORK_PER_VALUE = 250  # in multiply-adds, since a backward pass keeps and reads every map
 _FIRST_STEP = 256  # on a blank image, each accepted change turns the gradient
-_LEAST_WORK = 2e7  # multiply-adds a query, for a round's bookkeeping to be small beside it
+LEAST_WORK = 2e7  # multiply-adds a query, for a round's bookkeeping to be small beside it
 _MULTIPLY_ADDS_A_SECOND = {"cpu": 7e10, "cuda": 1e14}
 _SET_UP = Cost(headroom=1, fixed=0.5, per_module=0.003, per_gigabyte=5)
 _PATIENCE = 6  # a run must have lasted this many times the set-up, so that one which then ends loses little
@@ -97,7 +97,7 @@ def _rows_at_once(job: Job) -> int:
 def first_screened_step(job: Job, exact: EditEvaluator, targets: int) -> int | None:
     """None if the model is too light for a screen to save anything. It does not depend on the budget."""
     work = _exact_work(job, exact)
-    if work < _LEAST_WORK or work * targets < job.model.overhead * job.model.multiply_adds:
+    if work < LEAST_WORK or work * targets < job.model.overhead * job.model.multiply_adds:
         return None
     steps = _PATIENCE * _SET_UP.seconds(job) * _MULTIPLY_ADDS_A_SECOND[job.device.type] / (work * targets)
     return max(math.ceil(steps), _FIRST_STEP)

@@ -8,11 +8,11 @@ With whole windows that is an identity. The last term is the gradient at f's inp
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..delta.plan import Kind, Plan, Slopes, Stage, channel_vector
 from ..delta.reference import finish, operate
+from .convolution import convolution
 from .narrowing import NONLINEAR, is_pooled
 
 Layer = Callable[[list[Tensor]], Tensor]
@@ -72,6 +72,14 @@ def _layer(plan: Plan, stage: Stage, device: torch.device) -> Layer:
         addend = {} if stage.addend is None else {stage.addend: inputs[-1]}
         return finish(stage, operate(stage, inputs[:count]), addend, stage.bias)
 
+    def pooled(inputs: list[Tensor]) -> Tensor:
+        assert stage.averaging
+        share = float(stage.averaging[0][0, 0] * stage.averaging[1][0, 0])
+        addend = {} if stage.addend is None else {stage.addend: inputs[-1]}
+        return finish(stage, inputs[0].sum((2, 3), keepdim=True) * share, addend, stage.bias)
+
+    if stage.averaging and is_pooled(stage) and all(shares.all() for shares in stage.averaging):
+        return pooled
     if stage.weight is None or not _is_padded_evenly(stage, plan.stages[stage.sources[0]]):
         return plain
     weight = stage.weight.to(device)
@@ -79,12 +87,8 @@ def _layer(plan: Plan, stage: Stage, device: torch.device) -> Layer:
         weight = weight * channel_vector(stage.scale, 1.0, stage, device).view(-1, 1, 1, 1)
     weight = weight.contiguous(memory_format=torch.channels_last)
     bias = channel_vector(stage.bias, 0.0, stage, device)
-
-    def folded(inputs: list[Tensor]) -> Tensor:
-        x = F.conv2d(inputs[0], weight, bias, stage.stride, stage.padding, stage.dilation, stage.groups)
-        return x if stage.addend is None else x.add_(inputs[-1])
-
-    return folded
+    convolve = convolution(stage, plan.stages[stage.sources[0]], weight, bias)
+    return lambda inputs: convolve(inputs[0]) if stage.addend is None else convolve(inputs[0]).add_(inputs[-1])
 
 
 def _is_padded_evenly(stage: Stage, source: Stage) -> bool:
