@@ -128,10 +128,15 @@ def test_only_runs_that_differ_in_their_seed_are_pooled(runs):
         return dataclasses.replace(runs[1], config=runs[1].config | changes | {"id": str(changes)})
 
     other_weights = runs[1].config["model"] | {"weights_sha256": "0123456789"}
-    groups = Pool([runs[0], variant(precision="fp16"), variant(screened=True), variant(model=other_weights)]).groups()
+    groups = Pool(
+        [runs[0], variant(precision="fp16"), variant(screened=True, sieve=True), variant(model=other_weights)]
+    ).groups()
     assert [len(group.runs) for group in groups] == [2, 1, 1]
     assert [group.marks() for group in groups] == [["mixed precisions (fp16, fp32)"], ["screened"], []]
     assert "screened" in groups[1].attack
+    sieved, grouped = Pool([variant(screened=True, sieve=True), variant(screened=True)]).groups()
+    assert grouped.marks() == ["screened in groups"]
+    assert sieved.attack != grouped.attack
     assert groups[2].model.endswith("weights 01234567")
 
 
