@@ -11,6 +11,14 @@ namespace {
 
 int64_t values_of(const Stage& stage) { return int64_t(stage.channels) * stage.height * stage.width; }
 
+void set_windows(Stage& stage, const std::array<py::array, 2>& windows) {
+    for (int axis : {0, 1}) {
+        const int* bounds = buffer<int>(windows[axis], 2 * windows[axis].shape(0));
+        stage.reach[axis].clear();
+        for (int p = 0; p < windows[axis].shape(0); ++p) stage.reach[axis].push_back({bounds[2 * p], bounds[2 * p + 1]});
+    }
+}
+
 void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std::vector<int> sources, int addend,
                std::array<int, 9> geometry, std::tuple<int, float, float> activation, bool keeps_base, bool reads_lists,
                std::array<int, 2> buffers, std::vector<py::array> weights, Array scale, Array bias,
@@ -24,9 +32,8 @@ void add_stage(DeltaExecutor& executor, int kind, std::array<int, 3> shape, std:
     for (int axis : {0, 1}) {
         stage.kernel[axis] = geometry[1 + axis], stage.stride[axis] = geometry[3 + axis];
         stage.padding[axis] = geometry[5 + axis], stage.dilation[axis] = geometry[7 + axis];
-        const int* bounds = buffer<int>(windows[axis], 2 * windows[axis].shape(0));
-        for (int p = 0; p < windows[axis].shape(0); ++p) stage.reach[axis].push_back({bounds[2 * p], bounds[2 * p + 1]});
     }
+    set_windows(stage, windows);
     stage.activation = Activation(std::get<0>(activation));
     stage.a = std::get<1>(activation), stage.b = std::get<2>(activation);
     stage.keeps_base = keeps_base, stage.reads_lists = reads_lists;
@@ -83,11 +90,15 @@ void bind_delta(py::module_& module) {
         }))
         .def("add_stage", add_stage, "kind"_a, "shape"_a, "sources"_a, "addend"_a, "geometry"_a, "activation"_a,
              "keeps_base"_a, "reads_lists"_a, "buffers"_a, "weights"_a, "scale"_a, "bias"_a, "windows"_a, "gathered"_a, "epsilon"_a)
-        .def("rebuild", [](DeltaExecutor& executor, Array images) {
-            const int rows = int(images.shape(0));
-            const float* values = buffer<float>(images, rows * values_of(executor.stage(0)));
+        .def("set_windows", [](DeltaExecutor& executor, int number, std::array<py::array, 2> windows) {
+            set_windows(executor.stage(number), windows);
+        })
+        .def("rebuild", [](DeltaExecutor& executor, Array images, Array places, int rows) {
+            const int count = int(images.shape(0));
+            const float* values = buffer<float>(images, count * values_of(executor.stage(0)));
+            const int64_t* own = buffer<int64_t>(places, count);
             Released released;
-            executor.rebuild(values, rows);
+            executor.rebuild(values, own, count, rows);
         })
         .def("propagate", [](DeltaExecutor& executor, Array index, Array change, bool rough) {
             const int depth = int(index.shape(0));

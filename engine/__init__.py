@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .attacks.map_elites.direct import direct_fool as direct_fool
     from .attacks.spoof.ask_tell import SpoofSearch as SpoofSearch
     from .attacks.spoof.attack import spoof as spoof
+    from .embedding.incremental import Incremental as Incremental
+    from .embedding.scorer import Scorer as Scorer
     from .errors import SpoofError as SpoofError
     from .kernels.elites.genomes import Genomes as Genomes
     from .models.classifier import Classifier as Classifier
@@ -31,7 +33,9 @@ _HOMES = {
     "Checkpoint": ".run.checkpoint",
     "Classifier": ".models.classifier",
     "Genomes": ".kernels.elites.genomes",
+    "Incremental": ".embedding.incremental",
     "Result": ".results.result",
+    "Scorer": ".embedding.scorer",
     "SpoofError": ".errors",
     "SpoofSearch": ".attacks.spoof.ask_tell",
     "Transfer": ".results.transfer",

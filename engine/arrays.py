@@ -39,10 +39,8 @@ def takes_arrays[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def adapted(*arguments: Any, **keywords: Any) -> Any:
         foreign = next(filter(_is_foreign, (*arguments, *keywords.values())), None)
-        library = foreign is not None and importlib.import_module(type(foreign).__module__.split(".")[0])
-        with contextlib.ExitStack() as stack:
-            if library and library.__name__ == "cupy":
-                stack.enter_context(torch.cuda.stream(_stream_of(library, foreign)))
+        library = library_of(foreign)
+        with stream_of(foreign):
             answer: Any = function(*map(in_place, arguments), **{name: in_place(v) for name, v in keywords.items()})
             if not library:
                 return answer
@@ -52,7 +50,17 @@ def takes_arrays[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     return adapted
 
 
-def _stream_of(cupy: Any, array: Any) -> torch.cuda.Stream:
+def library_of(value: object) -> Any:
+    """The package of another library's array. None for anything else."""
+    return importlib.import_module(type(value).__module__.split(".")[0]) if _is_foreign(value) else None
+
+
+def stream_of(array: Any) -> contextlib.AbstractContextManager[None]:
+    """For a CuPy array, makes torch work on CuPy's current stream."""
+    library = library_of(array)
+    if not library or library.__name__ != "cupy":
+        return contextlib.nullcontext()
     device = array.device.id
-    pointer = cupy.cuda.get_current_stream(device).ptr
-    return torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
+    pointer = library.cuda.get_current_stream(device).ptr
+    stream = torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
+    return torch.cuda.stream(stream)

@@ -34,6 +34,11 @@ def unpack(images: Tensor) -> Tensor:
     return images.float().div_(torch.full((), 255.0, dtype=torch.float32, device=images.device))
 
 
+def unit_floats(images: Tensor, device: torch.device) -> Tensor:
+    """A private copy, which is an ordinary tensor even if the caller's was made in inference mode."""
+    return unpack(images.to(device)).to(torch.float32, copy=True, memory_format=torch.contiguous_format).clamp_(0, 1)
+
+
 def changed_share(images: Tensor, start: Tensor) -> Tensor:
     """The share of each image's H×W locations that differ from its start image."""
     pairs = zip(images, start.expand_as(images), strict=True)

@@ -45,12 +45,14 @@ void DeltaExecutor::add_stage(Stage given, const std::vector<const float*>& weig
     lists_.resize(std::max<int>(lists_.size(), stage.list_buffer + 1));
 }
 
-void DeltaExecutor::rebuild(const float* images, int rows) {
-    if (rows > max_rows_) throw std::length_error("more images than the wave holds");
+void DeltaExecutor::rebuild(const float* images, const int64_t* places, int count, int rows) {
+    if (rows > max_rows_ || std::any_of(places, places + count, [&](int64_t row) { return row < 0 || row >= rows; }))
+        throw std::length_error("more images than the wave holds");
     rows_ = rows, slots_ = 0;
-    for (int first = 0; first < rows; first += FRESH_ROWS) {
+    for (int first = 0; first < count; first += FRESH_ROWS) {
         candidates_.clear();
-        for (int row = first; row < std::min(first + FRESH_ROWS, rows); ++row) candidates_.push_back({row, row, 0, 0, 0, nullptr});
+        for (int slot = first; slot < std::min(first + FRESH_ROWS, count); ++slot)
+            candidates_.push_back({slot, int(places[slot]), 0, 0, 0, nullptr});
         run({candidates_.data(), {}, images, false});
     }
     candidates_.clear();

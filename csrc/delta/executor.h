@@ -19,10 +19,12 @@ public:
     // `weights` are a convolution's, as conv2d takes them, or an average's matrix for each axis.
     void add_stage(Stage stage, const std::vector<const float*>& weights, const float* scale, const float* bias);
     const Stage& stage(int number) const { return stages_.at(number); }
+    Stage& stage(int number) { return stages_.at(number); }
     int stages() const { return int(stages_.size()); }
     int rows() const { return rows_; }
 
-    void rebuild(const float* images, int rows);
+    // The bases of `count` images go to these `places`, of the `rows` that are in use from now on.
+    void rebuild(const float* images, const int64_t* places, int count, int rows);
     void propagate(const int64_t* index, const float* change, Box box, int depth, bool rough);
     // For each slot, its Δ in every stage, weighed by that stage's slopes and summed. It needs no `rebuild`.
     void estimate(const int64_t* index, const float* change, Box box, int depth, int rows, const Slopes* slopes, float* gains);

@@ -34,7 +34,7 @@ inline void take_input(const Place& at) {
     const Window& window = stage.windows[at.spot.candidate];
     const Box box = at.pass.box;
     for (int own = 0, channel = at.block * BLOCK; own < at.width && channel < stage.channels; ++own, ++channel) {
-        const size_t plane = size_t(at.spot.row) * stage.channels + channel;
+        const size_t plane = size_t(candidate.slot) * stage.channels + channel;
         if (at.pass.images)
             at.sums[own] = at.pass.images[(plane * stage.height + at.spot.y) * stage.width + at.spot.x];
         else if (const int layer = channel - candidate.channel; layer >= 0 && layer < box.channels)

@@ -3,21 +3,25 @@
 import argparse
 from typing import Any
 
-from ..errors import SpoofError, cause_of
+from ..errors import SpoofError
 from ..presets import PRESETS
-from .options import target_list
+from .options import Flags, target_list
 
-_SPOOF_FLAGS = ("T", "init", "levels", "speculation", "screen")
+_SPOOF_FLAGS = ("T", "init", "untargeted", "mask", "max_pixels", "levels", "speculation", "screen")
 _EVOLUTION_FLAGS = ("preset", "population", "generations")
 _SHARED_FLAGS = ("targets", "stop_at")
 
 
 def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--targets", type=target_list, help="such as 3,7,peacock,10-19 (default: every class)")
-    parser.add_argument("--stop-at", type=float, metavar="CONFIDENCE", help="leave a target here, such as 0.99")
+    parser.add_argument("--stop-at", type=stop, metavar="CONFIDENCE", help="such as 0.99 or, for SPOOF, success")
     group = parser.add_argument_group("--attack spoof")
     group.add_argument("-T", type=int, help="steps for each target (default: 50,000)")
-    group.add_argument("--init", help="black (default), white, random, or an image file")
+    init = "black (default), white, random, a folder of photographs, or an image file, which may be repeated"
+    group.add_argument("--init", action="append", help=init)
+    add_untargeted_flag(group)
+    group.add_argument("--mask", metavar="FILE", help="an image that is white where the attack may write")
+    group.add_argument("--max-pixels", type=int, metavar="N", help="the most locations that may differ from the start")
     group.add_argument("--levels", type=levels, help="values that a pixel can take (default: 256), or none")
     group.add_argument("--speculation", type=int, metavar="N", help="proposals of one target scored at once")
     group.add_argument("--screen", action="store_const", const=True, help="faster, but uses gradients: not black-box")
@@ -50,30 +54,33 @@ def given_flags(given: argparse.Namespace, attack: str | None) -> dict[str, Any]
     return flags
 
 
-def attack_options(given: argparse.Namespace, attack: str | None, channels: int) -> dict[str, Any]:
+def attack_options(given: argparse.Namespace, attack: str | None) -> dict[str, Any]:
     own = given_flags(given, attack)
     if attack in PRESETS:
         return PRESETS[attack][own.pop("preset", "original")] | own
     if "init" in own:
-        own["init"] = _read_start(own["init"], channels)
+        own["init"] = one_or_each(own["init"])
+        if "targets" in own:
+            own["targets"] = one_or_each(own["targets"])
+    if "untargeted" in own:
+        own["labels"] = labels_of(own.pop("untargeted"))
     return own | ({"levels": None} if given.levels == "none" else {})
 
 
-def _read_start(init: str, channels: int) -> Any:
-    from PIL import Image, ImageOps
+def stop(text: str) -> float | str:
+    return text if text == "success" else float(text)
 
-    from ..attacks.spoof.start import INITS
-    from ..pixels import from_picture
 
-    if init in INITS:
-        return init
-    try:
-        with Image.open(init) as file:
-            if file.mode.startswith(("I", "F")):
-                raise SpoofError(f"{init} has more than 8 bits a value, which would be clipped: save it with 8")
-            if file.has_transparency_data and file.convert("RGBA").getchannel("A").getextrema() != (255, 255):
-                raise SpoofError(f"{init} is partly transparent, so its colours are ambiguous: flatten it first")
-            picture = ImageOps.exif_transpose(file).convert("L" if channels == 1 else "RGB")
-    except OSError as error:
-        raise SpoofError(f"--init must be {', '.join(INITS)} or an image file: {cause_of(error)}") from error
-    return from_picture(picture) / 255
+def one_or_each[Item](items: list[Item]) -> Item | list[Item]:
+    return items[0] if len(items) == 1 else items
+
+
+def add_untargeted_flag(group: Flags) -> None:
+    group.add_argument(
+        "--untargeted", type=target_list, nargs="?", const=True, metavar="CLASSES",
+        help="make each photograph leave its class: the one given, or else its folder's, or else the model's answer",
+    )  # fmt: skip
+
+
+def labels_of(untargeted: Any) -> Any:
+    return one_or_each(untargeted) if isinstance(untargeted, list) else untargeted

@@ -47,7 +47,7 @@ def execute(given: argparse.Namespace) -> None:
         raise SpoofError("--precision is for making fooling images: features are always in fp32")
     classifier = Classifier(**classifier_options(given))
     check_retrainable(classifier)
-    options = attack_options(given, attack, classifier.input_shape[0])
+    options = attack_options(given, attack)
     if attack:
         options["precision"] = given.precision
     flags = ("validation", "held_out", "epochs", "seed", "fooling_images", *DeviceOptions.__annotations__)

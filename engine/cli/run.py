@@ -42,7 +42,7 @@ def execute(given: argparse.Namespace) -> None:
             scope.enter_context(checkpoint)
         classifier = Classifier(**classifier_options(given))
         classifier.just_probed = True
-        options = attack_options(given, given.attack, classifier.input_shape[0])
+        options = attack_options(given, given.attack)
         options |= run_options(given) | {"seed": given.seed, "checkpoint": checkpoint, "distributed": workers.count > 1}
         result = run_whole(given.attack, classifier, **options)
         if workers.leads:

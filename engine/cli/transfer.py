@@ -3,35 +3,18 @@
 import argparse
 import contextlib
 from pathlib import Path
-from typing import Any
 
+from .gradient import ATTACK_FLAGS, GRADIENT_HELPS, add_method_flags, method_options
 from .options import (
     add_checkpoint_arguments,
     add_model_flags,
     add_run_flags,
     default_folder,
     flattened,
-    fraction,
     names,
     options_for_each,
     run_options,
 )
-
-_ATTACK_FLAGS: dict[str, dict[str, dict[str, Any]]] = {
-    "pgd": {
-        "epsilon": {"type": fraction, "help": "default: 38/255"},
-        "steps": {"type": int, "help": "default: 50"},
-        "step_size": {"type": fraction, "help": "default: 2.5 epsilon / steps, in whole levels"},
-        "random_start": {"action": "store_const", "const": True},
-    },
-    "cw": {
-        "kappa": {"type": float, "help": "default: 20"},
-        "steps": {"type": int, "help": "for each constant (default: 1,000)"},
-        "searches": {"type": int, "help": "how many constants are tried (default: 9)"},
-        "constant": {"type": float, "help": "the first of them (default: 1)"},
-        "learning_rate": {"type": float, "help": "default: 0.01"},
-    },
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="keep this many photographs, drawn at random")
     parser.add_argument("--unlabelled", action="store_true", help="the folders' names are not classes")
     parser.add_argument("--seed", type=int, default=0)
-    for attack, flags in _ATTACK_FLAGS.items():
-        group = parser.add_argument_group(attack.upper())
-        for flag, options in flags.items():
-            group.add_argument(f"--{attack}-{flag.replace('_', '-')}", metavar="N", **options)
+    parser.add_argument("--save-images", action="store_true", help="keep each attack's last image, in images/")
+    for attack in ATTACK_FLAGS:
+        add_method_flags(parser.add_argument_group(attack.upper()), attack, f"{attack}_")
     add_checkpoint_arguments(parser, "runs/DIR-transfer-seedSEED")
     add_model_flags(parser, "each model")
-    add_run_flags(parser, backend="auto, compile, eager or reference", precision="auto, fp32, tf32 or bf16")
+    add_run_flags(parser, (), **GRADIENT_HELPS)
 
 
 def execute(given: argparse.Namespace) -> None:
@@ -63,8 +45,8 @@ def execute(given: argparse.Namespace) -> None:
     out = given.out or default_folder(given.images[0].resolve().name, f"transfer-seed{given.seed}")
     checkpoint = Checkpoint(out, given.checkpoint_every, given.overwrite)
     options = run_options(given) | {"attacks": given.attacks, "limit": given.limit, "seed": given.seed}
-    for attack, flags in _ATTACK_FLAGS.items():
-        options[attack] = {flag: value for flag in flags if (value := getattr(given, f"{attack}_{flag}")) is not None}
+    options |= {attack: method_options(given, attack, f"{attack}_") for attack in ATTACK_FLAGS}
+    options["save_images"] = checkpoint.folder / "images" if given.save_images else None
     sources = given.sources and [int(source) if source.isdecimal() else source for source in given.sources]
     with launched(given.device) as workers, contextlib.ExitStack() as scope:
         if workers.leads:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from ..models import hierarchy
 from ..models.labels import short_name
 from ..models.same_classes import imagenet_offset
+from .pictures import file_name
 from .share import share_of
 from .table import Percent, Row, Table
 
@@ -25,9 +28,25 @@ _SHOWN = (
     "organism", "animal", "vertebrate", "mammal", "canine", "feline", "primate", "bird", "reptile", "fish",
     "arthropod", "artifact", "instrumentality", "device", "container", "vehicle", "equipment", "clothing", "structure",
 )  # fmt: skip
+_LAST_NOTE = "The usual transfer rate, whether or not the source was fooled. CW's last iterate is the image it returns."
 _CLOSE_NOTE = (
     "A class's close collection is the smallest one above it that has {} to {} classes, or else the largest with fewer."
 ).format(*_CLOSE_SIZES)
+
+
+def picture_name(photograph: str) -> str:
+    """Of a saved adversarial image. The hash tells apart names that are shortened alike."""
+    digest = hashlib.sha256(ascii(photograph).encode()).hexdigest()[:12]
+    return f"{file_name(PurePath(photograph).stem)}_{digest}.png"
+
+
+def _by_source(cells: list[Row], attack: str, kind: str) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for cell in cells:
+        if cell["attack"] == attack:
+            row = rows.setdefault(cell["source"], {"source \\ victim": cell["source"]})
+            row[cell["victim"]] = None if kind == "untargeted" and cell["source"] == cell["victim"] else cell[kind]
+    return list(rows.values())
 
 
 @dataclasses.dataclass
@@ -77,6 +96,10 @@ class PhotoCounts(_Counts):
     def tables(self) -> list[Table]:
         cells = list(self._matrix())
         tables = [self._square(cells, attack, kind) for attack in self._attacks for kind in ("untargeted", "targeted")]
+        last = list(self._last_iterates())
+        for attack in dict.fromkeys(cell["attack"] for cell in last):
+            title = f"{attack.upper()}: photographs whose last iterate is misclassified"
+            tables.append(Table(title, _by_source(last, attack, "misclassified"), [_LAST_NOTE]))
         paper = "The paper has about 60% in the top 3, and 71% in the top 5. Chance would put 0.4% in the top 5."
         title = "Untargeted transfers: the victim's rank of the wrong class, on the clean photograph"
         tables.append(Table(title, list(self._ranks()), [] if self.offset is None else [paper]))
@@ -90,6 +113,8 @@ class PhotoCounts(_Counts):
     def sheets(self) -> dict[str, Iterable[Row]]:
         sheets = {"photographs.csv": self._photographs(), "transfers.csv": self._transfers()}
         sheets |= {"matrix.csv": self._matrix(), "ranks.csv": self._ranks()}
+        if "last_said" in self.records:
+            sheets["last_iterate.csv"] = self._last_iterates()
         if self.offset is not None:
             sheets |= {"collections.csv": self._every_collection(), "branches.csv": self._branches()}
         return dict(sheets)
@@ -135,13 +160,22 @@ class PhotoCounts(_Counts):
                     yield {"attack": attack, "source": models[source], "victim": name, **shares}
 
     def _square(self, cells: list[Row], attack: str, kind: str) -> Table:
-        rows: dict[str, Row] = {}
-        for cell in cells:
-            if cell["attack"] == attack:
-                row = rows.setdefault(cell["source"], {"source \\ victim": cell["source"]})
-                row[cell["victim"]] = None if kind == "untargeted" and cell["source"] == cell["victim"] else cell[kind]
         notes = ["The diagonal is the attack's success on the source itself."] if kind == "targeted" else []
-        return Table(f"{attack.upper()}: photographs whose first transfer is {kind}", list(rows.values()), notes)
+        return Table(
+            f"{attack.upper()}: photographs whose first transfer is {kind}", _by_source(cells, attack, kind), notes
+        )
+
+    def _last_iterates(self) -> Iterator[Row]:
+        """Work from 0.2.0 has no such record, and is left out."""
+        models = self.config["model_names"]
+        for number, attack in enumerate(self._attacks if "last_said" in self.records else ()):
+            for source in self.config["sources"]:
+                said = self.records["last_said"][:, number, source]
+                known = (said[:, source] >= 0).nonzero()[0]
+                for victim, name in enumerate(models if len(known) else ()):
+                    right, reached = (said[known, victim] == self.records[own][known] for own in ("label", "target"))
+                    shares = {"misclassified": share_of(~right, known), "targeted": share_of(reached, known)}
+                    yield {"attack": attack, "source": models[source], "victim": name, **shares}
 
     def _ranks(self) -> Iterator[Row]:
         for split, events in self._splits():
@@ -185,7 +219,8 @@ class PhotoCounts(_Counts):
         columns = [self.records[name] for name in ("label", "target", "kept")]
         for name, label, target, kept in zip(self.names, *columns, strict=True):
             row = {"photograph": name, "kept": bool(kept), "label": int(label), "name": self.name_of(label)}
-            yield row | {"target": int(target) if kept else None}
+            row["target"] = int(target) if kept else None
+            yield row | {"picture": picture_name(name) if kept else None} if self.config.get("saves_images") else row
 
     def _transfers(self) -> Iterator[Row]:
         models = self.config["model_names"]

@@ -37,7 +37,8 @@ def tiles_of(images: Tensor, rows: list[Row], labels: Sequence[str]) -> list[dic
 
 
 def attack_name(config: dict[str, Any]) -> str:
-    return f"{config['attack']} (screened)" if config.get("screened") else str(config["attack"])
+    name = f"untargeted {config['attack']}" if config.get("untargeted") else str(config["attack"])
+    return f"{name} (screened)" if config.get("screened") else name
 
 
 def no_signal_notice(no_signal: Tensor) -> str:
@@ -80,19 +81,26 @@ def fooling_summary(columns: Columns, labels: Sequence[str], config: dict[str, A
         for row in rows[:most_rows]
     ]
     headers = ("target", "confidence", "top-1", "first top-1", "PCR", "accepted")
+    text = tabulate(
+        table, headers, disable_numparse=True, colalign=("left", "right", "left", "right", "right", "right")
+    )
+    return search_summary(text, fooling_headline(columns), columns, config, most_rows)
+
+
+def search_summary(table: str, headline: str, columns: Columns, config: dict[str, Any], most_rows: int) -> str:
     lines = [
         f"{attack_name(config)}, seed {config['seed']}, on {config['device']}: "
         f"{config['backend']} {config['precision']} ({config['backend_reason']})",
         "",
-        tabulate(table, headers, disable_numparse=True, colalign=("left", "right", "left", "right", "right", "right")),
+        table,
     ]
-    if len(rows) > most_rows:
-        lines.append(f"… and {len(rows) - most_rows:,} more")
+    if (count := len(columns["queries"])) > most_rows:
+        lines.append(f"… and {count - most_rows:,} more")
     queries = int(columns["queries"].sum())
     seconds = config["timings"]["search"]
     unit = f"proposals and {config['model_calls']:,} exact evaluations" if config.get("screened") else "queries"
     work = f"{queries:,} {unit} in {seconds:.1f} s ({queries / max(seconds, 1e-9):,.0f} a second)"
-    lines += ["", fooling_headline(columns)]
+    lines += ["", headline]
     if screening := config.get("screening"):
         lines.append(_screening_notice(screening))
     return _summary(lines, work, columns, config)

@@ -95,7 +95,16 @@ class DenseEvaluator(ImageEvaluator):
 
     def commit(self, kept: Kept) -> None:
         swap_(self._slots, self._index, self._old)
-        _, place, value = kept if self._climbing is None else (field[self._climbing] for field in kept)
+        self._write(kept.place, kept.value)
+
+    def edit(self, images: Tensor, index: Tensor, value: Tensor) -> int:
+        swap_(images, index, value)
+        self._write(index, value)
+        return 0
+
+    def _write(self, place: Tensor, value: Tensor) -> None:
+        if self._climbing is not None:
+            place, value = place[self._climbing], value[self._climbing]
         swap_(self._wave, place, self._encode(place, value))
 
     def _fill(self, images: Tensor) -> None:

@@ -18,7 +18,7 @@ class Job:
     speculation: int | None = None
     whole_images: bool = False  # each query is a new image, not a change of one value
     shares_cores: bool = False  # PyTorch's threads work between the passes
-    has_objective: bool = False  # something other than the target's log-odds is climbed
+    has_objective: bool = False  # a step is judged by something other than a rise in the target's log-odds
 
     @property
     def device(self) -> torch.device:

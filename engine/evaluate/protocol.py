@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..kernels.climb.advance import Kept
+from ..kernels.climb.swap import swap_
 
 
 class Evaluator:
@@ -32,6 +33,7 @@ class EditEvaluator(WaveEvaluator, ABC):
     capturable = False  # whether a step may be recorded as a CUDA graph
     is_plain = False  # it calls the user's model as it is, so there is nothing to check
     tolerance: float | None = None  # of that check, if tighter than its precision's
+    rejection_cost = 1.0  # of a clear loser in `sifted_query`, against `query`
     rows_to_time: int | None = None  # if fewer than a wave show its rate
 
     @abstractmethod
@@ -57,6 +59,13 @@ class EditEvaluator(WaveEvaluator, ABC):
     def commit(self, kept: Kept) -> None:
         """Keep these proposals of the last query, and forget the others."""
 
+    def edit(self, images: Tensor, index: Tensor, value: Tensor) -> int:
+        """Make one change to each of the lent images, with no verdict. Returns how many images that took to score."""
+        self.query(index[None], value[None])
+        swap_(images, index, value)
+        self.commit(Kept(index.clamp(max=0), index, value))
+        return int((index >= 0).sum())
+
 
 class ImageEvaluator(EditEvaluator):
     """Also scores whole images."""
@@ -77,6 +86,7 @@ class Costs(NamedTuple):
 
     gradient: float
     estimate: float
+    rejection: float = 1  # what the exact evaluator spends on a clear loser, which is all that a sieve can save
 
 
 class Estimator(ABC):

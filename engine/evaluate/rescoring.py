@@ -107,7 +107,9 @@ def with_rescoring(backend: Backend[EditEvaluator]) -> Backend[EditEvaluator]:
 
     def refusal(job: Job, precision: str) -> str | None:
         if precision in RESCORED and not job.climbs_softmax:
-            return f"precision {precision} is for SPOOF on a softmax: not for sigmoids or an objective"
+            return (
+                f"precision {precision} is for SPOOF on a softmax: not for sigmoids, labels, max_pixels or an objective"
+            )
         return backend.refusal(job, precision)
 
     def automatic(job: Job, precision: str) -> bool:

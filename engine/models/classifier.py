@@ -5,13 +5,14 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError, cause_of
 from ..graph.from_torch import export, literal_graph
+from ..graph.interpreter import Interpreter
 from ..graph.stored import GraphModel, StoredGraph, encode
 from ..integers import whole_number
 from .confidence import SOFTMAX
@@ -22,6 +23,7 @@ from .modes import CPU, arithmetic, evaluating, is_scripted, isolated, resolve_d
 from .network import Network
 from .onnx import OnnxModel
 from .onnx_facts import onnx_facts
+from .onnx_network import read_network
 from .outputs import KINDS, Reading
 from .preprocessing import PerChannel, check_shape, normalisation
 from .probe import FailedCall, Probe, Stated, examine, is_unchanged, probe_images
@@ -33,8 +35,8 @@ from .weights import hash_files, hash_weights
 _IMAGENET_WIDTHS = (1000, 1001)
 
 
-class Classifier:
-    """Calling it on images in [0, 1] gives logits from a plain forward pass.
+class Classifier(nn.Module):
+    """A module that gives logits for images in [0, 1], from a plain forward pass in eval mode, with gradients.
 
     `model` is a name, a path, an `nn.Module` or any callable on tensors; docs/models.md has the rules.
     `weights` and `num_classes` load a checkpoint of your own into an architecture given by name.
@@ -60,6 +62,9 @@ class Classifier:
         max_batch: int | None = None,
         channels_last: bool | None = None,
     ) -> None:
+        super().__init__()
+        self.training = False
+        self._file_graphs: dict[torch.device, Interpreter] = {}
         _check_options(outputs, name, output)
         shape = None if input_shape is None else check_shape(input_shape)
         with isolated():
@@ -97,17 +102,31 @@ class Classifier:
         known = default_labels(self.num_classes, self.input_shape[0]) if names is None else names
         self.labels = [str(label) for label in known]
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         images = torch.as_tensor(images)
+        self.check_batch(images)
+        device = self.device_for(images)
+        wants_gradients = images.requires_grad and torch.is_grad_enabled()
+        with evaluating(self.model), arithmetic(device), torch.set_grad_enabled(wants_gradients):
+            is_file = isinstance(self.model, OnnxModel)
+            network = self._file_graph(device) if wants_gradients and is_file else self.network(device)
+            logits: Tensor = network(self.normalise(images.to(device, torch.float32)))
+        return logits.to(images.device)
+
+    def train(self, mode: bool = True) -> Self:
+        """The model's own mode is left alone: it is always run in eval mode."""
+        return self
+
+    def check_batch(self, images: Tensor) -> None:
         if images.shape[1:] != self.input_shape or not images.is_floating_point():
             raise SpoofError(
                 f"{self.name} takes float images shaped {('N', *self.input_shape)}, "
                 f"not {images.dtype} {tuple(images.shape)}"
             )
-        device = self.probed_on if self.pinned else self.home or images.device
-        with evaluating(self.model), arithmetic(device), torch.set_grad_enabled(images.requires_grad):
-            logits: Tensor = self.network(device)(self.normalise(images.to(device, torch.float32)))
-        return logits.to(images.device)
+
+    def device_for(self, images: Tensor) -> torch.device:
+        """Where a call on these images runs."""
+        return self.probed_on if self.pinned else self.home or images.device
 
     @property
     def opaque(self) -> bool:
@@ -250,6 +269,14 @@ class Classifier:
     def __repr__(self) -> str:
         return f"Classifier({self.name!r}, input_shape={self.input_shape})"
 
+    def _file_graph(self, device: torch.device) -> Interpreter:
+        """ONNX Runtime gives no gradients."""
+        if device not in self._file_graphs:
+            with isolated():
+                graph = read_network(self, device, for_gradients=True)
+            self._file_graphs[device] = Interpreter(graph.nodes, [graph.input], graph.output)
+        return self._file_graphs[device]
+
     def _probe_images(self, device: torch.device) -> Tensor:
         return self.normalise(probe_images(self.input_shape).to(device))
 
@@ -293,6 +320,11 @@ def as_classifier(model: Model) -> Classifier:
         model.refresh()
     model.just_probed = False
     return model
+
+
+def classifier_for(model: Model, shape: Sequence[int]) -> Model:
+    """A bare module or function is taken to be for images of this shape."""
+    return model if isinstance(model, Classifier | str | os.PathLike) else Classifier(model, shape)
 
 
 def summarise_model(model: dict[str, Any]) -> str:

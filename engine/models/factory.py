@@ -29,7 +29,7 @@ class _Classifier(Protocol):
 
 def is_classifier(made: object) -> TypeGuard[_Classifier]:
     """By its methods, since `Classifier` itself is built on this module."""
-    return not isinstance(made, nn.Module) and hasattr(type(made), "facts") and hasattr(made, "model")
+    return all(hasattr(type(made), name) for name in ("facts", "network_facts"))
 
 
 def call_factory(file: Path, factory: str, arguments: dict[str, int]) -> Callable[..., Any]:
@@ -41,9 +41,7 @@ def call_factory(file: Path, factory: str, arguments: dict[str, int]) -> Callabl
         with _lending_the_alias(), _importing_from(_folders_of(file)):
             spec.loader.exec_module(module)
             made = getattr(module, factory)
-            model: Callable[..., Any] = (
-                made if isinstance(made, nn.Module) or is_classifier(made) else made(**arguments)
-            )
+            model: Callable[..., Any] = made if isinstance(made, nn.Module) else made(**arguments)
     except Exception as error:
         raise SpoofError(f"{file}:{factory} failed with {type(error).__name__}: {cause_of(error)}") from error
     if not callable(model):

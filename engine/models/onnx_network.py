@@ -1,5 +1,8 @@
 """An ONNX file as a graph of what its `Network` computes: normalised N×C×H×W images in, logits out."""
 
+from collections.abc import Callable
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
@@ -10,7 +13,6 @@ from ..graph.from_onnx.tracer import Tracer, aten
 from ..graph.interpreter import Interpreter
 from ..graph.nodes import Graph, Node
 from ..graph.simplify import folded
-from .classifier import Classifier
 from .modes import CPU, arithmetic
 from .onnx import OnnxModel
 from .outputs import Reading
@@ -22,7 +24,21 @@ _WIDENED_TOLERANCE = 2e-2
 CHECKED_IMAGES = 3
 
 
-def read_network(classifier: Classifier, device: torch.device, for_gradients: bool) -> Graph:
+class _Classifier(Protocol):
+    """What is needed of `Classifier`, which is itself built on this module."""
+
+    model: Callable[..., Any]
+    input_shape: tuple[int, int, int]
+
+    @property
+    def reading(self) -> Reading: ...
+
+    def normalise(self, images: Tensor) -> Tensor: ...
+
+    def network(self, device: torch.device) -> Callable[[Tensor], Tensor]: ...
+
+
+def read_network(classifier: _Classifier, device: torch.device, for_gradients: bool) -> Graph:
     """It is checked against ONNX Runtime. `for_gradients`, nothing in it is rounded to 8 or 16 bits."""
     model = classifier.model
     assert isinstance(model, OnnxModel)
@@ -57,7 +73,7 @@ def _as_logits(tracer: Tracer, scores: Node, reading: Reading) -> Node:
     return rows if reading.kind == "logits" and rows.shape[1] > 1 else tracer.call(to_logits, rows)
 
 
-def _check(graph: Graph, classifier: Classifier, tolerance: float) -> None:
+def _check(graph: Graph, classifier: _Classifier, tolerance: float) -> None:
     shape = (CHECKED_IMAGES, *classifier.input_shape)
     levels = torch.randint(256, shape, generator=torch.Generator().manual_seed(0), device=CPU)
     levels[0] //= 16  # a dark image, as a climb begins with

@@ -56,18 +56,23 @@ def open_photos(
     source: PhotoSource, shape: tuple[int, ...], labels: Sequence[str] | None, training: bool = False
 ) -> Photos:
     """`labels` are the model's class names; with None, the images have none. `training` picks MNIST's split."""
+    if isinstance(source, list | tuple) and source and all(isinstance(file, str | os.PathLike) for file in source):
+        return _Files(Path(), [os.fspath(Path(file).expanduser()) for file in source], shape, labels)
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
+        if folder.is_file():
+            return _Files(folder.parent, [folder.name], shape, labels)
         if not holds_mnist(folder):
-            return _Folder(folder, shape, labels)
+            return _Folder(folder, _image_files(folder), shape, labels)
         source = read_mnist(folder, train=training)
     return _Dataset(source, shape, labels)
 
 
-class _Folder(Photos):
-    def __init__(self, root: Path, shape: tuple[int, ...], labels: Sequence[str] | None) -> None:
-        self._root, self._shape = root, shape
-        self._files = _image_files(root)
+class _Files(Photos):
+    """They have labels only if their names begin with synset ids."""
+
+    def __init__(self, root: Path, files: list[str], shape: tuple[int, ...], labels: Sequence[str] | None) -> None:
+        self._root, self._files, self._shape = root, files, shape
         self._labels = [NO_LABEL] * len(self._files)
         if labels is not None:
             try:
@@ -78,20 +83,15 @@ class _Folder(Photos):
         self.labelled = self._labels[0] != NO_LABEL
 
     def _label(self, labels: Sequence[str]) -> None:
-        loose = [file for file in self._files if "/" not in file]
-        if len(loose) < len(self._files):
-            if 2 * len(loose) > len(self._files):
-                raise SpoofError(f"most images, such as {loose[0]}, are in no class's folder, but some are")
-            if loose:
-                logger.warning("Left out, as they are in no class's folder: %s.", _some(loose))
-            self._files = [file for file in self._files if "/" in file]
-            groups = [file.partition("/")[0] for file in self._files]
-        else:
-            groups = [synset_in(file) or "" for file in loose]
-            if imagenet_offset(labels) is None or not any(groups):
-                return
-            if not all(groups):
-                raise SpoofError(f"some files begin with a synset id, but {loose[groups.index('')]} does not")
+        names = [Path(file).name for file in self._files]
+        groups = [synset_in(name) or "" for name in names]
+        if imagenet_offset(labels) is None or not any(groups):
+            return
+        if not all(groups):
+            raise SpoofError(f"some files begin with a synset id, but {names[groups.index('')]} does not")
+        self._label_by(groups, labels)
+
+    def _label_by(self, groups: list[str], labels: Sequence[str]) -> None:
         names = sorted(set(groups))
         indices = dict(zip(names, match_classes(names, labels), strict=True))
         self._labels = [indices[group] for group in groups]
@@ -104,6 +104,22 @@ class _Folder(Photos):
         with ThreadPoolExecutor() as pool:
             images = list(pool.map(lambda index: read_file(self._root / self._files[index], self._shape), indices))
         return Batch(torch.stack(images), torch.tensor([self._labels[index] for index in indices], device="cpu"))
+
+
+class _Folder(_Files):
+    """Its folders, if it has any, name the classes."""
+
+    def _label(self, labels: Sequence[str]) -> None:
+        loose = [file for file in self._files if "/" not in file]
+        if len(loose) == len(self._files):
+            super()._label(labels)
+            return
+        if 2 * len(loose) > len(self._files):
+            raise SpoofError(f"most images, such as {loose[0]}, are in no class's folder, but some are")
+        if loose:
+            logger.warning("Left out, as they are in no class's folder: %s.", _some(loose))
+        self._files = [file for file in self._files if "/" in file]
+        self._label_by([file.partition("/")[0] for file in self._files], labels)
 
 
 def _image_files(root: Path) -> list[str]:

@@ -23,12 +23,18 @@ from ..store import digest_of
 Runs = Result | str | os.PathLike[str] | Iterable[Result | str | os.PathLike[str]]
 
 POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are then over classes."
-_MARKS = {"screened": "screened", "stopped": "stopped early"}
-_SETTINGS = ("attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened", "sieve")
+_MARKS = {"untargeted": "untargeted", "mask": "masked", "screened": "screened", "stopped": "stopped early"}
+_SETTINGS = (
+    "attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened", "sieve",
+    "mask", "max_pixels",
+)  # fmt: skip
 
 
-def each_result(runs: Runs) -> Iterator[Result]:
-    """Folders are searched to any depth, and read one at a time. A run that is named twice comes once."""
+def each_result(runs: Runs, untargeted: bool = False) -> Iterator[Result]:
+    """Folders are searched to any depth, and read one at a time. A run that is named twice comes once.
+
+    Unless `untargeted` runs are taken, they are refused: their figures would be read upside down.
+    """
     listed = [runs] if isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable) else runs
     seen: set[tuple[Any, int]] = set()
     for entry in listed:
@@ -39,6 +45,8 @@ def each_result(runs: Runs) -> Iterator[Result]:
             raise SpoofError(f"there is no saved result in or under {entry}")
         for item in found:
             result = item if isinstance(item, Result) else Result.load(item)
+            if result.untargeted and not untargeted:
+                raise SpoofError("this takes runs that climb to targets, and one of these is untargeted")
             identity = (result.config.get("id") or len(seen), int(result.queries.sum()))
             if identity not in seen:
                 seen.add(identity)
@@ -196,7 +204,7 @@ def attack_title(config: dict[str, Any]) -> str:
             details.append(f"{config['init']} start")
         if config["levels"] != 256:
             details.append(f"{config['levels']} levels" if config["levels"] else "continuous")
-    details += [f"{name} {config[name]}" for name in ("stop_at", "objective") if config.get(name)]
+    details += [f"{name} {config[name]}" for name in ("max_pixels", "stop_at", "objective") if config.get(name)]
     details += [mark for name, mark in _MARKS.items() if config.get(name)]
     if config.get("screened") and not config.get("sieve"):
         details.append("in groups")

@@ -24,12 +24,14 @@ from ..results.result import Result
 from ..results.transfer import Transfer
 from ..run.checkpoint import CHECKPOINT_FILE
 from ..store import check_writable
-from .groups import Group, Pool, comparison, each_result
+from .groups import Group, Pool, attack_title, comparison, each_result
 from .plot import draw_curves, draw_heat_map, moments_of
 
 _GALLERY_A_GROUP = 1_000  # images: runs are added whole until a group has this many
 _GALLERY_BYTES = 60_000_000
 _ALWAYS_EXACT = 50  # a group's first images, if they come in runs no longer than this
+_PAIRS_A_RUN, _MOST_PAIRS = 50, 200
+_MEDIANS = "The medians are of the photographs that were fooled."
 _MARK = b'<meta name="generator" content="spoof-engine">'
 
 Entry = Result | Transfer | str | os.PathLike[str]
@@ -47,7 +49,12 @@ def report(
     left_out = 0
     images: list[dict[str, Any]] = []
     shown: collections.Counter[int] = collections.Counter()
-    for result in each_result(results) if results else ():
+    photographs: list[dict[str, Any]] = []
+    for result in each_result(results, untargeted=True) if results else ():
+        if result.photographs:
+            photographs.append(_photographs_entry(result, sum(len(run["tiles"]) for run in photographs)))
+        if result.untargeted:
+            continue
         number = pool.add(result)
         if number not in climbs and "log_steps" in result.extras:
             climbs[number] = list(moments_of(result, None, None))
@@ -67,6 +74,7 @@ def report(
         heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
         climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
         images=fitting, left_out=left_out + len(images) - len(fitting),
+        photographs=photographs, photographs_table=Table("Photographs", [run["row"] for run in photographs], [_MEDIANS]),
         studies=[(study.config["images"], study.heading(), study.tables()) for study in studies],
     )  # fmt: skip
     with writing_to(path.parent):
@@ -109,6 +117,20 @@ def _results_and_studies(entries: Iterable[Entry]) -> tuple[list[Any], list[Tran
     if not results and not studies:
         raise SpoofError("no run was given")
     return results, studies
+
+
+def _photographs_entry(result: Result, pairs_so_far: int) -> dict[str, Any]:
+    assert result.photographs
+    row = {
+        "model": result.config["model"]["name"],
+        "attack": attack_title(result.config),
+        "seed": str(result.config["seed"]),
+    }
+    return {
+        "title": "{attack} on {model}, seed {seed}".format_map(row),
+        "row": row | result.photographs.metrics(),
+        "tiles": result.tiles(min(_PAIRS_A_RUN, _MOST_PAIRS - pairs_so_far)),
+    }
 
 
 def _gallery_entries(result: Result, group: int, may_shrink: bool) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from ..display.pictures import FOOLED, NOT_FOOLED
-from ..display.summary import class_title, tiles_of
+from ..display.summary import class_title
 from ..errors import SpoofError
 from ..integers import whole_number
 from ..models.labels import as_list, printable, resolve_targets
@@ -62,7 +62,7 @@ def progress(
 def gallery(result: OneRun, count: int = 20, columns: int = 5, figure: Figure | None = None) -> Figure:
     """The first `count` images, captioned in green where the target is top-1."""
     result = _loaded(result)
-    tiles = tiles_of(result.images[: whole_number("count", count, 1, 400)], result.rows(), result.labels)
+    tiles = result.tiles(whole_number("count", count, 1, 400))
     columns = min(whole_number("columns", columns, 1), len(tiles))
     figure = figure or _new_figure(_TILE_INCHES * columns, (_TILE_INCHES + 0.4) * math.ceil(len(tiles) / columns))
     return _draw_tiles(figure, tiles, columns)

@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..errors import SpoofError
 from ..models.confidence import SOFTMAX, is_zero
 from ..store import FORMAT_VERSION, read_store, write_store
-from .files import LAST_FILE, RESULT_FILE, TABLE_FILE, check_folder, own_pictures, writing_to
+from .files import ADVERSARIAL_FILE, LAST_FILE, RESULT_FILE, TABLE_FILE, check_folder, own_pictures, writing_to
 
 Contents = tuple[dict[str, Tensor], dict[str, Any]]  # of a store file: tensors and notes
 
@@ -27,8 +28,7 @@ class Saved(abc.ABC):
         """Write it to a folder, with its tables as CSV, its images as PNG and its config."""
         path = check_folder(folder, overwrite)
         earlier = self._derived_in(path)  # before the record of them is replaced
-        if contents := self._contents():
-            write_store(path / self._FILE, self._KIND, *contents)
+        write_store(path / self._FILE, self._KIND, *self._contents())
         self._replace_derived(path, earlier)
 
     @classmethod
@@ -46,9 +46,8 @@ class Saved(abc.ABC):
             config = {"format": FORMAT_VERSION, **self._write_derived(folder)}
             (folder / LAST_FILE).write_text(json.dumps(config, indent=2) + "\n")
 
-    def _contents(self) -> Contents | None:
-        """None if it has no store file, and so cannot be loaded."""
-        return None
+    @abc.abstractmethod
+    def _contents(self) -> Contents: ...
 
     @abc.abstractmethod
     def _derived_in(self, folder: Path) -> list[str]:
@@ -73,6 +72,12 @@ class ScoredImages(Saved):
     def predicted(self) -> Tensor:
         return predicted_by(self.logits, self.activation)
 
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write it to a folder, with its table as CSV, its images as PNG and its config."""
+        super().save(folder, overwrite)
+        for other in {RESULT_FILE, ADVERSARIAL_FILE} - {self._FILE}:  # whose table and pictures were just replaced
+            (Path(folder).expanduser() / other).unlink(missing_ok=True)
+
     def __len__(self) -> int:
         return len(self.logits)
 
@@ -84,3 +89,14 @@ def predicted_by(logits: Tensor, activation: str) -> Tensor:
     """−1 where the scores are NaN, or all zero."""
     unscored = logits.isnan().any(1) | is_zero(logits, activation).all(1)
     return logits.argmax(1).where(~unscored, -1)
+
+
+def succeeds(predicted: Tensor, classes: Tensor, targeted: bool) -> Tensor:
+    """Whether each class was reached or, if not `targeted`, left."""
+    return (predicted == classes).eq(targeted) & (predicted >= 0)
+
+
+def lacks_signal(logits: Tensor, classes: Tensor, targeted: bool, activation: str) -> Tensor:
+    """Whether each class that would do has stayed at zero."""
+    wanted = (torch.arange(logits.shape[1], device=logits.device) == classes[:, None]) == targeted
+    return (is_zero(logits, activation) | ~wanted).all(1)

@@ -18,13 +18,16 @@ from ..store import check_writable, read_store, refuse_foreign
 
 RESULT_FILE = "result.safetensors"
 TRANSFER_FILE = "transfer.safetensors"
+ADVERSARIAL_FILE = "adversarial.safetensors"
+STORE_FILES = (RESULT_FILE, TRANSFER_FILE, ADVERSARIAL_FILE)
 LAST_FILE = "config.json"  # written last, so it shows that a save was whole
 TABLE_FILE = "results.csv"
 TRANSFER_SHEETS = tuple(
-    f"{name}.csv" for name in ("photographs", "transfers", "matrix", "ranks", "collections", "branches", "fooling")
+    f"{name}.csv"
+    for name in ("photographs", "transfers", "matrix", "last_iterate", "ranks", "collections", "branches", "fooling")
 )
 FOR_RETRAINING = "for-retraining"  # runs in a folder of this name are found only from inside it
-LISTED_PICTURES = "pictures"  # in the config of a save that has no other record
+LISTED_PICTURES = "pictures"  # in the config of an `Adversarial`
 _PICTURE = re.compile(r"gallery(-\d+)?\.png|images/\d{4,}_class\d+(_[\w-]+)?\.png")
 
 
@@ -32,13 +35,13 @@ def check_folder(folder: str | os.PathLike[str], overwrite: bool) -> Path:
     """Refuse a folder that a result cannot be written to, or only by replacing something. Creates nothing."""
     path = Path(folder).expanduser()
     check_writable(path)
-    stores = [path / RESULT_FILE, path / TRANSFER_FILE]
+    stores = [path / name for name in STORE_FILES]
     for store in stores:
         refuse_foreign(store)
     config = _read_config(path)
     if config and "format" not in config and not any(store.exists() for store in stores):
         raise SpoofError(f"{path / LAST_FILE} exists, and spoof-engine did not write it: choose another folder")
-    names = (RESULT_FILE, TRANSFER_FILE, *TRANSFER_SHEETS, LAST_FILE, TABLE_FILE, *_pictures_in(path))
+    names = (*STORE_FILES, *TRANSFER_SHEETS, LAST_FILE, TABLE_FILE, *_pictures_in(path))
     taken = [path / name for name in names if (path / name).exists()]
     if taken and not overwrite:
         raise SpoofError(f"{taken[0]} exists: choose another folder, or ask to overwrite it")

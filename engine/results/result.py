@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..display.photographs import Photographs
 from ..display.pictures import image_names, write_gallery, write_images
 from ..display.summary import Columns, attack_name, fooling_headline, fooling_summary, rows_of, tiles_of
 from ..display.table import Row, write_csv
@@ -15,9 +16,10 @@ from ..errors import SpoofError
 from ..integers import whole_number
 from ..kernels.climb.draw import make_streams
 from ..kernels.elites.genomes import Genomes
-from ..models.confidence import confidence_in, is_zero
+from ..models.confidence import confidence_in
+from ..pixel_budget import PixelBudget
 from ..pixels import pack, unpack
-from .base import Contents, ScoredImages
+from .base import Contents, ScoredImages, lacks_signal, succeeds
 from .climb_log import ClimbLog
 from .files import TABLE_FILE, has_derived_files
 
@@ -36,7 +38,7 @@ class Result(ScoredImages):
     images: Tensor  # float32, N×C×H×W, in [0, 1]
     targets: Tensor
     logits: Tensor
-    first_success: Tensor  # the first step at which the target was top-1, or −1
+    first_success: Tensor  # the first step at which the target was top-1, or a label was not, or −1
     pcr: Tensor  # the share of locations that differ from the start image
     accepted: Tensor
     queries: Tensor
@@ -51,13 +53,35 @@ class Result(ScoredImages):
 
     @property
     def success(self) -> Tensor:
-        return self.predicted == self.targets
+        return succeeds(self.predicted, self.targets, not self.untargeted)
+
+    @property
+    def untargeted(self) -> bool:
+        """Whether `targets` are labels, which the attack was to leave. `confidence` is then what remains in them."""
+        return bool(self.config.get("untargeted"))
+
+    @property
+    def pixels(self) -> Tensor:
+        """How many locations differ from the start image."""
+        return (self.pcr.double() * self.images[0, 0].numel()).round().long()
+
+    @property
+    def needed_no_attack(self) -> Tensor:
+        """The rows whose start image was a success already, such as a misclassified photograph."""
+        return self.first_success == 0
+
+    @property
+    def photographs(self) -> Photographs | None:
+        """For a run on photographs, what its summary and pictures are made from."""
+        if "photographs" not in self.config:
+            return None
+        clean = self.extras["start"].expand_as(self.images)
+        return Photographs(self._columns(), clean, self.images, self.labels, self.config)
 
     @property
     def no_signal(self) -> Tensor:
         """The climbs whose target's score stayed at zero. They show nothing, so they are not failures."""
-        own = self.logits.gather(1, self.targets[:, None])[:, 0]
-        stuck = is_zero(own, self.activation) & (self.queries > 0)
+        stuck = lacks_signal(self.logits, self.targets, not self.untargeted, self.activation) & (self.queries > 0)
         return stuck & (self.accepted == 0) if self.config.get("objective") else stuck
 
     @property
@@ -72,18 +96,30 @@ class Result(ScoredImages):
         step = whole_number("step", step, 0, self.config["T"])
         rows = range(len(self)) if rows is None else [whole_number("a row", row, 0, len(self) - 1) for row in rows]
         streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
-        start = unpack(self.extras["start"].expand_as(self.images)[list(rows)]).contiguous()
+        start = self.extras["start"].expand_as(self.images)
+        budget = PixelBudget(self.config["max_pixels"], start) if "max_pixels" in self.config else None
         steps = self.extras["log_steps"]
         log = ClimbLog(steps, self.extras["log_offsets"], self.extras.get("log_effective_steps", steps))
-        return log.replay_(start, streams, step, rows)
+        return log.replay_(
+            unpack(start[list(rows)]).contiguous(), streams.within(self.extras.get("mask")), step, rows, budget
+        )
 
     def summary(self, rows: int = 20) -> str:
         """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
+        if photographs := self.photographs:
+            return photographs.summary(rows)
         return fooling_summary(self._columns(), self.labels, self.config, rows)
 
     def rows(self) -> list[Row]:
         """As in results.csv."""
+        if photographs := self.photographs:
+            return photographs.rows()
         return [{"target": row["target"], "name": self.labels[row["target"]]} | row for row in rows_of(self._columns())]
+
+    def tiles(self, count: int) -> list[dict[str, Any]]:
+        """The first images with their captions. A photograph has the clean one on its left."""
+        photographs = self.photographs
+        return photographs.tiles(count) if photographs else tiles_of(self.images[:count], self.rows(), self.labels)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
@@ -115,19 +151,23 @@ class Result(ScoredImages):
             self._replace_derived(folder, self._derived_in(folder))
 
     def __repr__(self) -> str:
-        headline = fooling_headline(self._columns())
+        photographs = self.photographs
+        headline = photographs.headline() if photographs else fooling_headline(self._columns())
         return f"<Result of {attack_name(self.config)} on {self.config['model']['name']}: {headline}>"
 
     def _repr_html_(self) -> str:
         from ..display.html import render
 
-        tiles = tiles_of(self.images[:10], self.rows(), self.labels)
+        tiles = self.tiles(10)
         return render("result.html", summary=self.summary(len(tiles)), tiles=tiles)
 
     def _columns(self) -> Columns:
         columns = {"target": self.targets} | {name: getattr(self, name) for name in _COLUMNS}
         screened = self.targets.new_full((len(self),), bool(self.config.get("screened"))).bool()
-        return columns | {"screened": screened, "no_signal": self.no_signal}
+        columns |= {"screened": screened, "no_signal": self.no_signal}
+        if "photographs" in self.config:
+            columns |= {"pixels": self.pixels, "needed_no_attack": self.needed_no_attack}
+        return columns
 
     def _contents(self) -> Contents:
         tensors = {name: getattr(self, name) for name in _ROW_FIELDS} | {"images": pack(self.images)}
@@ -136,8 +176,7 @@ class Result(ScoredImages):
         return tensors, {"config": self.config, "labels": self.labels}
 
     def _write_derived(self, folder: Path) -> dict[str, Any]:
-        rows = self.rows()
-        write_csv(folder / TABLE_FILE, rows)
+        write_csv(folder / TABLE_FILE, self.rows())
         write_images(self.images, image_names(self.targets.tolist(), self.labels), folder)
-        write_gallery(tiles_of(self.images, rows, self.labels), folder)
+        write_gallery(self.tiles(len(self)), folder)
         return self.config

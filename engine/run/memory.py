@@ -17,8 +17,12 @@ def check_memory(rows: int, shape: tuple[int, ...], classes: int, population: in
     require_memory(needed, f"the results of {rows:,} targets")
 
 
+def available_memory() -> float:
+    return min([psutil.virtual_memory().available, *_group_limits()]) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def require_memory(needed: int, what: str) -> None:
-    available = min([psutil.virtual_memory().available, *_group_limits()]) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    available = available_memory()
     if needed > available:
         raise SpoofError(
             f"{what} need {needed / 1e9:,.1f} GB of memory, and "

@@ -31,9 +31,13 @@ _PLACING = ("device", "batch_size", "progress", "distributed", "callback", "call
 def run_whole(attack: str, classifier: Classifier, **options: Any) -> Result:
     """An interruption ends the program, where an attack alone would return its work so far."""
     result = ATTACKS[attack](classifier, **options)
-    if result.config["stopped"] == "signal":  # as a container's first process, SIGTERM itself ends nothing
-        raise SystemExit(128 + signal.SIGTERM) if options.get("checkpoint") else KeyboardInterrupt
+    ending_if_interrupted(result.config, bool(options.get("checkpoint")))
     return result
+
+
+def ending_if_interrupted(config: dict[str, Any], has_checkpoint: bool) -> None:
+    if config["stopped"] == "signal":  # as a container's first process, SIGTERM itself ends nothing
+        raise SystemExit(128 + signal.SIGTERM) if has_checkpoint else KeyboardInterrupt
 
 
 def folder_name(title: str, *decided_by: Any) -> str:

@@ -16,6 +16,18 @@ from ..dispatch import buffers, jit, launch, tl, uses_triton
 from ..philox import philox_reference
 
 MAX_LEVELS = 2**24
+_WIDEST = 2**63 - 1
+
+
+class Allowed(NamedTuple):
+    """Where each row may write: `places[first : first + size]`, as indices through C, H and W."""
+
+    places: Tensor  # int32
+    first: Tensor
+    sizes: Tensor
+
+    def pick(self, drawn: Tensor) -> Tensor:
+        return self.places[self.first + drawn % self.sizes].long().where(drawn >= 0, -1)
 
 
 class Streams(NamedTuple):
@@ -26,9 +38,30 @@ class Streams(NamedTuple):
     levels: int | None
     targets: Tensor
     repeats: Tensor  # how many earlier rows have the same target
+    allowed: Allowed | None = None  # None: everywhere
+
+    @property
+    def modulus(self) -> int:
+        """Of a drawn number. Under a mask, each row's own is taken afterwards."""
+        return _WIDEST if self.allowed else self.values
 
     def of(self, rows: Tensor | slice, device: torch.device | None = None) -> Streams:
-        return self._replace(targets=self.targets[rows].to(device), repeats=self.repeats[rows].to(device))
+        own = self._replace(targets=self.targets[rows].to(device), repeats=self.repeats[rows].to(device))
+        if not self.allowed:
+            return own
+        places, first, sizes = self.allowed
+        return own._replace(allowed=Allowed(places.to(device), first[rows].to(device), sizes[rows].to(device)))
+
+    def within(self, mask: Tensor | None) -> Streams:
+        """`mask` is one C×H×W image of booleans, or one for each row. If it is all true, the draws stay the same."""
+        if mask is None:
+            return self
+        places = [own.nonzero()[:, 0].int() for own in mask.flatten(1)]
+        sizes = self.targets.new_tensor([len(own) for own in places])
+        rows = len(self.targets)
+        return self._replace(
+            allowed=Allowed(torch.cat(places), (sizes.cumsum(0) - sizes).expand(rows), sizes.expand(rows))
+        )
 
 
 def make_streams(input_shape: Sequence[int], targets: Tensor, seed: int, levels: int | None) -> Streams:
@@ -48,7 +81,8 @@ def count_repeats(targets: Tensor) -> Tensor:
 def draw_reference(streams: Streams, step: Tensor, end: Tensor, depth: int) -> tuple[Tensor, Tensor]:
     steps = step + torch.arange(depth, device=step.device)[:, None]
     a, b, c, _ = philox_reference(streams.seed, steps, streams.targets, streams.repeats, 0 * steps)
-    index = ((a >> 1) << 32 | b) % streams.values
+    index = ((a >> 1) << 32 | b) % streams.modulus
+    index = streams.allowed.pick(index) if streams.allowed else index
     levels = streams.levels
     value = (c * levels >> 32).double() / (levels - 1) if levels else (c >> 8).double() / 2**24
     return index.where(steps < end, -1), value.float()
@@ -63,13 +97,13 @@ def draw(streams: Streams, step: Tensor, end: Tensor, depth: int) -> tuple[Tenso
     index = torch.empty((depth, rows), dtype=torch.int64, device=step.device)
     value = torch.empty((depth, rows), dtype=torch.float32, device=step.device)
     inputs = (streams.targets, streams.repeats, step, end)
-    settings = (streams.seed, streams.values, streams.levels or 0)
+    settings = (streams.seed, streams.modulus, streams.levels or 0)
     if uses_triton(step.device):
         slots = depth * rows
         launch(_draw, (ceil_div(slots, 128),), *inputs, index, value, rows, slots, *settings, BLOCK=128)
     else:
         _native.draw(*buffers(*inputs), *settings, depth, *buffers(index, value))
-    return index, value
+    return streams.allowed.pick(index) if streams.allowed else index, value
 
 
 @jit("rows", "slots", "seed", "values")

@@ -52,7 +52,7 @@ def whole_maps(rows: int, slots: int, tokens: int, channels: int, unit: float, d
     return Buffers(*places, units, None, journal, None, gate, remainder, None, None, channels, 1, tokens)
 
 
-def write_base_(stage: Buffers, rows: slice, value: Tensor) -> None:
+def write_base_(stage: Buffers, rows: slice | Tensor, value: Tensor) -> None:
     """`value` is (rows, H, W, channels), without the padding. ReLU does not mind a gate that saturates."""
     own = (rows, ..., slice(value.shape[3]))
     if stage.base is not None:
@@ -61,8 +61,8 @@ def write_base_(stage: Buffers, rows: slice, value: Tensor) -> None:
     assert stage.gate is not None
     assert stage.remainder is not None
     in_units = (value / stage.unit).clamp_(-_LARGEST_HALF, _LARGEST_HALF)
-    stage.gate[own] = in_units
-    stage.remainder[own] = in_units.sub_(stage.gate[own])
+    stage.gate[own] = gate = in_units.to(stage.gate.dtype)
+    stage.remainder[own] = in_units.sub_(gate).to(gate.dtype)
 
 
 @jit()

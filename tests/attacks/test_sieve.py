@@ -168,6 +168,7 @@ def test_an_onnx_file_is_screened(make, tmp_path):
 @pytest.mark.parametrize("make", [small_models.cnn, small_models.vit])
 def test_whole_screened_climbs_on_a_gpu(make, gpu, monkeypatch):
     monkeypatch.setattr(attack, "first_screened_step", lambda *_: 0)
+    monkeypatch.setattr(Audit, "stands_aside", lambda *_: False)
     classifier = make()
     options = {"targets": [1, 2], "screen": True, "batch_size": 64, "speculation": 4}
     there = engine.spoof(classifier, 40, device=gpu, backend="delta", precision="fp16", **options)
@@ -238,3 +239,21 @@ def test_caution_follows_the_error():
     assert audits[0].gradients < audits[1].gradients / 2
     assert audits[0].passed < 0.15 * audits[0].screened
     assert audits[2].screened < 0.5 * audits[2].proposals
+
+
+@pytest.mark.parametrize("steps", [400, 1000, 4000, 20_000])
+def test_a_screen_that_only_looks_worthwhile_from_aside_loses_little(steps):
+    """Few proposals are accepted, which is all that it sees while aside, but the estimate lets nearly all pass."""
+    costs, audit, random = Costs(gradient=25, estimate=0.1, rejection=0.7), Audit(), np.random.default_rng(0)
+    work = 0
+    while (first := int(audit.proposals)) < steps:
+        if audit.stands_aside(costs):
+            done = round_aside(first, steps)
+        else:
+            count = audit.round_length()
+            done = audit.sift(range(first, first + count), random.random(count) - 0.02, random.random(count), costs)
+            work += costs.gradient + count * costs.estimate
+        work += len(done.scored) * costs.rejection
+        audit.learn(done, len(done.steps), 1.0 * (done.scored % 20 == 0) * done.passes[done.scored], costs)
+    assert audit.gradients or steps < 1000
+    assert work <= 1.1 * costs.rejection * audit.proposals

@@ -23,7 +23,6 @@ def test_each_victim_counts_once_and_only_while_the_source_is_fooled():
         [[0, 0, 0], [0, 2, 2], [3, 1, 1], [3, 1, 1], [3, 1, 1]],  # the source never says the target
     ])  # fmt: skip
     clean_order = torch.tensor([[0.9, 0.1, 0.2, 0.3], [0.9, 0.1, 0.2, 0.3], [0.9, 0.1, 0.3, 0.2]])
-    seen = []
 
     def images_at(step):
         return torch.stack([torch.arange(3), torch.full((3,), step)], 1).float().view(3, 2, 1, 1)
@@ -34,8 +33,7 @@ def test_each_victim_counts_once_and_only_while_the_source_is_fooled():
 
     def iterate(descent):
         for step in range(1, 5):
-            rows = descent.wanted.nonzero()[:, 0]
-            seen.append(rows.tolist())
+            rows = torch.arange(3)
             flattering = 5.0 * F.one_hot(torch.ones_like(rows), 4)  # a low-precision pass must not decide
             yield Iterate(rows, images_at(step)[rows], flattering)
 
@@ -47,7 +45,7 @@ def test_each_victim_counts_once_and_only_while_the_source_is_fooled():
     assert transfers.fooled_at.tolist() == [2, 1, -1]
     # row, victim, step, landed, clean rank
     assert transfers.events.tolist() == [[0, 1, 2, 3, 2], [0, 2, 3, 1, 4], [1, 2, 4, 2, 2]]
-    assert seen == [[0, 1, 2]] * 3 + [[1, 2]]
+    assert transfers.last.equal(images_at(4))
 
 
 def sheets_of(study, folder):

@@ -43,3 +43,17 @@ def test_make_run_falls_back_to_lenet_with_no_network(run, monkeypatch, capsys):
         run("scripts/demo.py")
     assert "No network" in capsys.readouterr().out
     assert len(list(Path("runs").glob("*/images/*.png"))) == 10
+
+
+def test_spoof_on_the_scorer_makes_the_librarys_images(run, lenet):
+    assert torch.equal(run("examples/own_attack.py")["images"], engine.spoof(lenet, 300, device="cpu").images)
+
+
+@pytest.mark.hub
+def test_another_librarys_attack_is_scored_as_differences(run, pretrained):
+    pytest.importorskip("art")
+    pretrained("timm/resnet18.a1_in1k")
+    names = run("examples/other_library.py")
+    assert names["fast"].incremental_share > 0.8
+    images = torch.from_numpy(names["adversarial"])
+    torch.testing.assert_close(names["fast"](images), names["model"](images), atol=1e-3, rtol=0)

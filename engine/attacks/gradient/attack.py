@@ -1,24 +1,24 @@
 """PGD or CW over any number of photographs, a batch at a time."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...arrays import adopt
 from ...errors import SpoofError
 from ...evaluate.gradient import SAMPLE_SIZE, gradient_backends
 from ...evaluate.job import Job
 from ...evaluate.placed import PlacedModel
 from ...evaluate.protocol import GradientEvaluator
-from ...models.classifier import Classifier, Model
-from ...models.labels import Targets, as_list
-from ...pixels import cast_values, in_unit_range, unpack
+from ...models.classifier import Model, classifier_for
+from ...models.labels import Targets
+from ...photos.given import Given, as_batch, check_images, is_source, one_each, open_given, own_labels, read_all
+from ...pixels import cast_values, unit_floats, unpack
 from ...results.adversarial import Adversarial
 from ...run.attack import Attack
 from ...run.checkpoint import Saved
+from ...run.memory import check_memory
 from ...run.monitor import Status
 from ...run.options import RunOptions, with_defaults
 from ...run.rounds import Rounds
@@ -30,29 +30,36 @@ from .descent import Descent, Method
 
 
 def attack_images(
-    method: Method, model: Model, images: Any, targets: Targets, labels: Targets, options: RunOptions
+    method: Method, model: Model, images: Any, targets: Targets, labels: Targets | bool, options: RunOptions
 ) -> Adversarial:
     options = with_defaults(options, method.name)
     if (targets is None) == (labels is None):
         raise SpoofError("give targets, the classes to reach, or for an untargeted attack labels, the classes to leave")
-    images = _as_batch(images)
-    if not isinstance(model, Classifier | str | os.PathLike):
-        model = Classifier(model, images.shape[1:])
-    with open_run(model, options) as run:
-        _check_images(images, run.classifier)
-        classes = _one_each(labels if targets is None else targets, len(images), run.classifier)
-        return run.perform(GradientAttack(run, method, images, classes, targeted=labels is None))
+    given = None if is_source(images) else Given(as_batch(images))
+    with open_run(classifier_for(model, given.images.shape[1:]) if given else model, options) as run:
+        classifier = run.classifier
+        if not given:
+            photos = open_given(images, classifier, labelled=labels is True)
+            check_memory(2 * (photos.count or 0), classifier.input_shape, classifier.num_classes)
+            given = read_all(photos)
+        check_images(given.images, classifier)
+        if labels is True:
+            classes = own_labels(given, classifier)
+        else:
+            classes = one_each(labels if targets is None else targets, len(given.images), classifier)
+        return run.perform(GradientAttack(run, method, given, classes, targeted=labels is None))
 
 
 class GradientAttack(Attack[GradientEvaluator, Adversarial]):
-    def __init__(self, run: Run, method: Method, clean: Tensor, classes: Tensor, targeted: bool) -> None:
+    def __init__(self, run: Run, method: Method, given: Given, classes: Tensor, targeted: bool) -> None:
+        clean, self._names = given.images, given.names
         model = PlacedModel(run.classifier.for_gradients(), run.device)
         job = Job(model, len(clean), method.iterations, run.options["batch_size"])
         identity: dict[str, Any] = {"classes to reach or leave": classes.tolist()}
         if run.checkpoint or run.workers.count > 1:
             identity["the images' hash"] = digest_of({"": clean.cpu()})
         config = {"attack": method.name, **method.settings(), "targeted": targeted}
-        super().__init__(run, gradient_backends(_floats(clean[:SAMPLE_SIZE], run.device)), job, config, identity)
+        super().__init__(run, gradient_backends(unit_floats(clean[:SAMPLE_SIZE], run.device)), job, config, identity)
         self._method, self._clean, self._classes, self._targeted = method, clean, classes, targeted
         self._rounds = Rounds(run.workers)
         self._done = torch.zeros_like(classes, dtype=torch.bool)
@@ -92,12 +99,14 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
         rows = {name: values[:count] for name, values in self._rows.items()}
         images = unpack(rows["images"])
         config |= {"iterations": int(rows["iterations"].sum()), "batch_size": self._batch_size}
+        if self._names:
+            config["photographs"] = self._names[:count]
         figures = (rows["clean_predicted"], self.final_logits(images, alone), rows["l2"], rows["linf"])
         return Adversarial(images, self._classes[:count], *figures, self.classifier.labels, config)
 
     def _attack_batch(self, rows: Tensor) -> Iterator[Message]:
         job, classes = self.scoring.job, self._classes[rows]
-        clean = _floats(self._clean[rows], job.device)
+        clean = unit_floats(self._clean[rows], job.device)
         gradient = self.scoring.evaluator()
         descent = Descent(clean, classes.to(job.device), self._targeted, gradient, job.plain_logits, rows.tolist())
         iterations = torch.zeros_like(rows)
@@ -120,38 +129,3 @@ class GradientAttack(Attack[GradientEvaluator, Adversarial]):
             values[news["rows"]] = news[name]
         self._done[news["rows"]] = True
         self._under_way = 0
-
-
-def _floats(images: Tensor, device: torch.device) -> Tensor:
-    """A private copy, which is an ordinary tensor even if the caller's was made in inference mode."""
-    return unpack(images.to(device)).to(torch.float32, copy=True, memory_format=torch.contiguous_format).clamp_(0, 1)
-
-
-def _as_batch(images: Any) -> Tensor:
-    try:
-        given = torch.as_tensor(adopt(images)).detach()
-    except (TypeError, RuntimeError, ValueError) as error:
-        raise SpoofError(f"images must be one N×C×H×W tensor or array, not this {type(images).__name__}") from error
-    if given.ndim not in (3, 4):
-        raise SpoofError(f"images must be shaped N×C×H×W, not {tuple(given.shape)}")
-    return given[None] if given.ndim == 3 else given
-
-
-def _check_images(given: Tensor, classifier: Classifier) -> None:
-    if given.shape[1:] != classifier.input_shape or not len(given):
-        raise SpoofError(
-            f"{classifier.name} takes images shaped {('N', *classifier.input_shape)}, not {tuple(given.shape)}"
-        )
-    if given.dtype is not torch.uint8 and not (given.is_floating_point() and in_unit_range(given)):
-        low, high = map(float, given.aminmax())
-        raise SpoofError(
-            f"images must be uint8, or floats in [0, 1] and not normalised; these span {low:.5g} to {high:.5g}"
-        )
-
-
-def _one_each(given: Targets, count: int, classifier: Classifier) -> Tensor:
-    alone = isinstance(given, str) or getattr(given, "ndim", None) == 0 or not hasattr(given, "__iter__")
-    classes = classifier.targets(as_list(given))
-    if len(classes) != count and not alone:
-        raise SpoofError(f"there are {len(classes):,} classes for {count:,} images: give one each, or one for all")
-    return classes.expand(count).clone()

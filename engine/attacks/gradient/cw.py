@@ -21,6 +21,7 @@ _HALVINGS = 5
 
 class CW:
     name: ClassVar[str] = "cw"
+    ends_at_last_iterate: ClassVar[bool] = False
 
     def __init__(
         self, kappa: float = 20, steps: int = 1_000, searches: int = 9, constant: float = 1,
@@ -58,11 +59,11 @@ class CW:
         w = ((2 * descent.clean - 1) * (1 - 1e-6)).atanh_()
         w.grad = torch.zeros_like(w)
         adam = torch.optim.Adam([w], self.learning_rate, fused=True)
-        improving = torch.ones_like(descent.wanted)
+        improving = torch.ones(len(w), dtype=torch.bool, device="cpu")
         patience = max(self.steps // 10, _LEAST_PATIENCE)
         least, least_before = torch.full((2, len(w)), torch.inf, dtype=w.dtype, device=w.device)
         for step in range(self.steps + 1):
-            if not (active := descent.wanted & improving).any():
+            if not (active := improving.clone()).any():
                 return
             rows = descent.places(active)
             tanh = w[rows].tanh()
@@ -113,7 +114,7 @@ class _Nearest:
 
     def draw_in(self) -> None:
         """Adam's steps overshoot, so bisect the line from each clean image to its nearest iterate."""
-        rows = (self.distance.isfinite() & self._descent.wanted.to(self.distance.device)).nonzero()[:, 0]
+        rows = self.distance.isfinite().nonzero()[:, 0]
         if not len(rows):
             return
         clean = self._descent.clean[rows]
@@ -148,7 +149,7 @@ def cw(
     images: Any,
     *,
     targets: Targets = None,
-    labels: Targets = None,
+    labels: Targets | bool = None,
     kappa: float = 20,
     steps: int = 1_000,
     searches: int = 9,

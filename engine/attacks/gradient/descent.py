@@ -30,7 +30,6 @@ class Descent:
     numbers: Sequence[int]  # one for each image, which seeds it
 
     def __post_init__(self) -> None:
-        self.wanted = torch.ones(len(self.clean), dtype=torch.bool, device="cpu")  # an observer may clear these
         self.best = to_levels(self.clean)
         self._best_margin = self.clean.new_full((len(self.clean),), -torch.inf)
 
@@ -53,6 +52,7 @@ class Descent:
 
 class Method(Protocol):
     name: ClassVar[str]
+    ends_at_last_iterate: ClassVar[bool]  # as it is usually published; if not, at its best
 
     @property
     def iterations(self) -> int:

@@ -22,6 +22,7 @@ _SLACK = 1e-4  # of a level: 8 / 255 × 255 must count as 8, however it was roun
 
 class PGD:
     name: ClassVar[str] = "pgd"
+    ends_at_last_iterate: ClassVar[bool] = True
 
     def __init__(
         self, epsilon: float = 38 / 255, steps: int = 50, step_size: float | None = None, random_start: bool = False,
@@ -49,19 +50,17 @@ class PGD:
         if self.random_start:
             x += radius * self._noise(descent)
         x.clamp_(low, high)
+        rows = slice(None)
         for step in range(self.iterations + 1):
-            if not descent.wanted.any():
-                return
-            rows = descent.places(descent.wanted)
-            images = unpack(x[rows].round().byte())
+            images = unpack(x.round().byte())
             logits, pull = descent.gradient(images)
             if step < self.iterations:
                 direction = pull(self._by_logits(descent, logits, rows)).sign_()
-                x[rows] = x[rows].add_(direction, alpha=255 * self.step_size).clamp_(low[rows], high[rows])
+                x.add_(direction, alpha=255 * self.step_size).clamp_(low, high)
             del pull  # it holds every activation
             descent.keep_furthest(images, descent.margin(logits, rows)[0], rows)
             if step:
-                yield Iterate(descent.wanted.nonzero()[:, 0], images, logits)
+                yield Iterate(torch.arange(len(x), device="cpu"), images, logits)
 
     @staticmethod
     def _by_logits(descent: Descent, logits: Tensor, rows: Tensor | slice) -> Tensor:
@@ -81,7 +80,7 @@ def pgd(
     images: Any,
     *,
     targets: Targets = None,
-    labels: Targets = None,
+    labels: Targets | bool = None,
     epsilon: float = 38 / 255,
     steps: int = 50,
     step_size: float | None = None,

@@ -25,10 +25,14 @@ def algorithm_1(wave: Wave, model: PlainModel) -> Iterator[int]:
     for t, (index, value) in enumerate(zip(indices, values, strict=True)):
         if state.odds >= wave.goal.stop_odds:
             return
-        candidate = x.clone()
+        base = x.clone()
+        if wave.budget:
+            restored, clean = wave.budget.offered(x, slice(None), state.step)
+            base.view(-1)[restored[restored >= 0]] = clean[restored >= 0]
+        candidate = base.clone()
         candidate.view(-1)[index] = value
         score, odds, top = wave.score(model.classify(candidate), odds_reference)
-        if score > state.best and not torch.equal(candidate, x):
+        if score > state.best and not torch.equal(candidate, base):
             x[:], state.best[:] = candidate, score
             state.odds[:] = state.trace_odds[:, t] = odds
             state.trace_mark[:, t] = ACCEPTED_ON_TOP if top else ACCEPTED

@@ -20,6 +20,7 @@ from ...integers import ceil_div, whole_number
 from ...kernels.climb.draw import make_streams
 from ...models.classifier import Model
 from ...models.labels import Targets
+from ...photos import PhotoSource
 from ...results.result import Result
 from ...run.attack import Attack
 from ...run.checkpoint import Saved
@@ -35,9 +36,12 @@ from .grouped import grouped_climb
 from .sieve import Sieve, sieved_climb
 from .start import start_images
 from .state import SpoofState
+from .task import make_task, read_mask
+from .trading import trading_climb
 from .wave import Wave
 
 _EXCHANGE_SECONDS = 2.0
+_OPTIONAL = ("sieve", "untargeted", "max_pixels", "mask")  # in a config only if they are set
 
 Climber = PlainModel | EditEvaluator | GroupScreen
 
@@ -47,10 +51,13 @@ def spoof(
     T: int = 50_000,
     *,
     targets: Targets = None,
+    labels: Targets | bool = None,
     seed: int = 0,
-    init: str | Tensor = "black",
+    init: PhotoSource = "black",
+    mask: Any = None,
+    max_pixels: int | None = None,
     levels: int | None = 256,
-    stop_at: float | None = None,
+    stop_at: float | str | None = None,
     objective: Objective | None = None,
     speculation: int | None = None,
     screen: bool | str = False,
@@ -58,30 +65,46 @@ def spoof(
 ) -> Result:
     """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
     budget = whole_number("T", T, 1)
-    goal = make_goal(objective, stop_at)
+    labels = None if labels is False else labels
+    at_success = isinstance(stop_at, str) and stop_at == "success"
+    goal = make_goal(objective, None if at_success else stop_at)
+    goal = goal._replace(untargeted=labels is not None, stops_at_success=at_success)
     shared = with_defaults(options, "spoof")
     if screen not in (None, False, True, "sieve", "groups"):
         raise SpoofError(f'screen must be False, True or "groups", not {screen!r}')
     sieved = screen in (True, "sieve")
+    max_pixels = None if max_pixels is None else whole_number("max_pixels", max_pixels, 1)
+    if screen and max_pixels:
+        raise SpoofError("a screen cannot estimate the trades that max_pixels makes: leave out one of them")
     if speculation is not None:
         speculation = whole_number("speculation", speculation, 1, MAX_DEPTH)
         if speculation > (shared["batch_size"] or MAX_DEPTH):
             raise SpoofError(f"speculation={speculation} needs a batch_size at least as large")
     with open_run(model, shared) as run:
         classifier, shape = run.classifier, run.classifier.input_shape
-        streams = make_streams(shape, classifier.targets(targets), seed, levels)
-        check_memory(len(streams.targets), shape, classifier.num_classes)
+        task = make_task(classifier, init, targets, labels)
+        check_memory(len(task.classes), shape, classifier.num_classes)
+        mask = read_mask(mask, shape, len(task.classes))
+        streams = make_streams(shape, task.classes, seed, levels).within(mask)
         goal = goal._replace(activation=classifier.activation)
-        state = SpoofState(streams, start_images(init, shape, streams), goal, run.device, sieved)
+        state = SpoofState(streams, start_images(task.init, shape, streams), goal, run.device, sieved, max_pixels)
         rows = ceil_div(len(streams.targets), run.workers.count)
         placed = PlacedModel(classifier, run.device)
-        job = Job(placed, rows, budget, shared["batch_size"], speculation, has_objective=bool(objective))
-        config = {"attack": "spoof", "T": budget, "screened": bool(screen), **state.settings(init)}
+        is_unusual = bool(objective or goal.untargeted or max_pixels)
+        job = Job(placed, rows, budget, shared["batch_size"], speculation, has_objective=is_unusual)
+        config = {"attack": "spoof", "T": budget, "screened": bool(screen), **state.settings(task.init)}
+        limits = {
+            "untargeted": goal.untargeted,
+            "max_pixels": max_pixels,
+            "mask": mask is not None and digest_of({"": mask}),
+        }
+        config |= {name: value for name, value in limits.items() if value}
         if sieved:
             check_sieve(job, shared["backend"])
             config["sieve"] = True
             job = dataclasses.replace(job, shares_cores=placed.multiply_adds >= LEAST_WORK)
-        return run.perform(SpoofAttack(run, GROUPED if screen == "groups" else EDITS, job, config, state))
+        table = GROUPED if screen == "groups" else EDITS
+        return run.perform(SpoofAttack(run, table, job, config, state, task.names, mask))
 
 
 def check_sieve(job: Job, backend: str) -> None:
@@ -94,10 +117,15 @@ def check_sieve(job: Job, backend: str) -> None:
 class SpoofAttack(Attack[Climber, Result]):
     budget_name = "T"
 
-    def __init__(self, run: Run, table: Table[Climber], job: Job, config: dict[str, Any], state: SpoofState) -> None:
-        start = {"the start images' hash": digest_of({"": state.start}), "sieve": config.get("sieve")}
+    def __init__(
+        self, run: Run, table: Table[Climber], job: Job, config: dict[str, Any], state: SpoofState,
+        names: list[str] | None, mask: Tensor | None,
+    ) -> None:  # fmt: skip
+        start = {"the start images' hash": digest_of({"": state.start})} | {
+            name: config.get(name) for name in _OPTIONAL
+        }
         super().__init__(run, table, job, config, state.goal.identity(run, state.streams.targets) | start)
-        self._state = state
+        self._state, self._names, self._mask = state, names, mask
         self._wave: Wave | None = None
         self._wave_size = 0
         self._sieved = "sieve" in config
@@ -142,8 +170,9 @@ class SpoofAttack(Attack[Climber, Result]):
             if "wave_rows" in live:
                 steps[live["wave_rows"]] = live["wave_steps"]
                 odds[live["wave_rows"]] = live["wave_odds"]
-        remaining = (self.budget - steps)[~(odds >= self._state.goal.stop_odds)]
-        return Status(int(steps.sum()), int(remaining.sum()), odds.sigmoid())
+        goal = self._state.goal
+        remaining = (self.budget - steps)[~(odds >= goal.stop_odds)]
+        return Status(int(steps.sum()), int(remaining.sum()), None if goal.stops_at_success else goal.confidence(odds))
 
     def state(self) -> tuple[dict[str, Tensor], int]:
         # A half-done slice is done again on resuming, which keeps every rounding. Paid queries are kept.
@@ -168,7 +197,12 @@ class SpoofAttack(Attack[Climber, Result]):
         else:
             logits = self.final_logits(images, alone)
         config |= {"wave_size": self._wave_size, "model_calls": state.model_calls}
-        return state.result(logits, self.classifier.labels, config)
+        result = state.result(logits, self.classifier.labels, config)
+        if self._names:
+            result.config["photographs"] = self._names
+        if self._mask is not None:
+            result.extras["mask"] = self._mask
+        return result
 
     def _sieve_for(self, evaluator: EditEvaluator) -> Sieve | None:
         job = self.scoring.job
@@ -201,4 +235,6 @@ def _climb(wave: Wave, evaluator: Climber, sieve: Sieve | None) -> Iterator[int]
         return algorithm_1(wave, evaluator)
     if isinstance(evaluator, GroupScreen):
         return grouped_climb(wave, evaluator)
+    if wave.budget:
+        return trading_climb(wave, evaluator, wave.budget)
     return sieved_climb(wave, evaluator, sieve) if sieve else climb(wave, evaluator)

@@ -20,6 +20,7 @@ _BIGGEST_JUMP = math.log(3)
 # Of what is on offer. Missing some only delays a climb, which matters less once that has flattened.
 _LEAST_MISSED, _MOST_MISSED = 0.01, 0.06
 _WORTHWHILE = 0.9  # of the time without a screen
+_RISKED = 0.05  # of the work so far, that a sieve may have lost once it has paid for starting again
 _NORMAL_QUANTILE = 1.96
 
 
@@ -59,7 +60,9 @@ class Audit:
     missed_variance: float = 0
 
     def stands_aside(self, costs: Costs) -> bool:
-        return costs.estimate + self._spending(costs) + self.promising + _AUDITED > _WORTHWHILE
+        if not self.proven and self._loss(costs) + costs.gradient > _RISKED * self.proposals:
+            return True
+        return (costs.estimate + self._spending(costs)) / costs.rejection + self.promising + _AUDITED > _WORTHWHILE
 
     def round_length(self) -> int:
         return max(round(_FIRST_ROUND / self.caution), _SHORTEST_ROUND)
@@ -106,6 +109,11 @@ class Audit:
             self.caution = max(
                 self.caution / max(self._spending(costs) / _MOST_SPENT, 1), _FIRST_ROUND / _LONGEST_ROUND
             )
+
+    def _loss(self, costs: Costs) -> float:
+        """The work that it has cost so far, less what it has saved."""
+        spared = self.screened - self.passed - self.audited
+        return self.gradients * costs.gradient + self.screened * costs.estimate - spared * costs.rejection
 
     def _spending(self, costs: Costs) -> float:
         """On gradients and on the margin, in exact evaluations a step."""

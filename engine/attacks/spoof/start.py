@@ -9,13 +9,14 @@ from torch import Tensor
 from ...arrays import adopt
 from ...errors import SpoofError
 from ...kernels.climb.draw import Streams
+from ...photos.given import Given
 from ...pixels import in_unit_range, pack
 
 INITS = ("black", "white", "random")
 
 
 def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:
-    """One image for all rows or one for each, rounded to the levels and packed."""
+    """One image for all rows or one for each, packed. Given ones are rounded to 8 bits if what is written is too."""
     if isinstance(init, str):
         if init not in INITS:
             raise SpoofError(f"init must be {', '.join(INITS)} or a tensor of images, not {init!r}")
@@ -25,9 +26,11 @@ def start_images(init: Any, shape: tuple[int, ...], streams: Streams) -> Tensor:
         for image, *stream in zip(images, streams.targets.tolist(), streams.repeats.tolist(), strict=True):
             generator = np.random.Generator(np.random.Philox([streams.seed, *stream]))
             generator.random(dtype=np.float32, out=image.numpy())
+    elif isinstance(init, Given):
+        return init.images
     else:
         images = _given_images(init, shape, len(streams.targets))
-    if streams.levels:
+    if streams.levels and (isinstance(init, str) or streams.levels == 256):
         images.mul_(streams.levels - 1).round_().div_(streams.levels - 1)
     return pack(images)
 

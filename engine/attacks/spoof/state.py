@@ -12,8 +12,9 @@ from ...integers import MAX_STEPS
 from ...kernels.climb.advance import ACCEPTED_ON_TOP
 from ...kernels.climb.draw import Streams
 from ...models.confidence import confidence_in
+from ...pixel_budget import PixelBudget
 from ...pixels import changed_share, unpack
-from ...results.base import predicted_by
+from ...results.base import predicted_by, succeeds
 from ...results.climb_log import ClimbLog
 from ...results.result import History, Result
 from ..goal import HISTORY_POINTS, Goal
@@ -32,9 +33,13 @@ def history_steps(last: int) -> Tensor:
 
 
 class SpoofState:
-    def __init__(self, streams: Streams, start: Tensor, goal: Goal, device: torch.device, sieved: bool = False) -> None:
+    def __init__(
+        self, streams: Streams, start: Tensor, goal: Goal, device: torch.device, sieved: bool = False,
+        max_pixels: int | None = None,
+    ) -> None:  # fmt: skip
         self.streams, self.start, self.goal = streams, start, goal
         count = len(streams.targets)
+        self._budget = PixelBudget(max_pixels, start.expand(count, -1, -1, -1)) if max_pixels else None
         self._images = unpack(start).to(device).expand(count, -1, -1, -1).clone(memory_format=torch.contiguous_format)
         self.steps = torch.zeros(count, dtype=torch.int64, device="cpu")
         self.odds = torch.full((count,), math.nan, dtype=torch.float32, device="cpu")
@@ -67,6 +72,8 @@ class SpoofState:
         steps = range(first, min(budget, slice_end))
         wave = Wave(rows, self.streams.of(rows, self._images.device), self._images[rows], steps, self.goal)
         wave.slice_end, wave.audits = slice_end, self._audits[rows.numpy(), 1]
+        if self._budget:
+            wave.budget = self._budget._replace(start=self._budget.start[rows].to(self._images.device))
         return wave
 
     def record(self, wave: Wave) -> None:
@@ -82,7 +89,7 @@ class SpoofState:
         if self._unapplied:
             log = _climb_log(np.concatenate(self._unapplied), len(self.steps))
             self._unapplied = []
-            images = log.replay_(self._images.cpu(), self.streams, MAX_STEPS)
+            images = log.replay_(self._images.cpu(), self.streams, MAX_STEPS, budget=self._budget)
             self._images = images.to(self._images.device)
         return self._images
 
@@ -136,7 +143,7 @@ class SpoofState:
         log = log[np.lexsort((log["step"], log["row"]))]
         logits, images = logits.float().cpu(), self.current_images().cpu()
         confidence = confidence_in(logits, targets, self.goal.activation)
-        success = predicted_by(logits, self.goal.activation) == targets
+        success = succeeds(predicted_by(logits, self.goal.activation), targets, not self.goal.untargeted)
         steps = history_steps(int(self.steps.max()))
         history = History(steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps)))
         first_success = torch.where(success, self.steps, -1)
@@ -145,7 +152,7 @@ class SpoofState:
             unscored = len(climb) and confidence[row].isnan()
             known = steps if unscored else steps[steps < climb["step"].max(initial=0)]
             past = climb[np.searchsorted(climb["step"], known.numpy(), "right") - 1]
-            history.confidence[row, : len(past)] = torch.tensor(past["odds"].copy()).sigmoid()
+            history.confidence[row, : len(past)] = self.goal.confidence(torch.tensor(past["odds"].copy()))
             history.success[row, : len(past)] = torch.tensor(past["top"].copy())
             if climb["top"].any():
                 first_success[row] = int(climb["step"][climb["top"].argmax()])

@@ -11,6 +11,7 @@ from ...kernels.climb.advance import Climbs, Kept, Scored, advance_
 from ...kernels.climb.draw import Streams, draw
 from ...kernels.climb.odds import target_odds
 from ...models.confidence import stated_odds
+from ...pixel_budget import PixelBudget
 from ..goal import Goal
 
 OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -25,6 +26,7 @@ class Wave:
         self.effective_steps: Tensor | None = (
             None  # in the grouped search: when each accepted proposal's group was kept
         )
+        self.budget: PixelBudget | None = None
         self.audits = np.empty((count, 0))  # under a sieve: the fields of each row's `Audit`
         self.climbs = Climbs(
             images=images,
@@ -61,11 +63,14 @@ class Wave:
     def score(
         self, logits: Tensor, odds_of: OddsKernel = target_odds, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What is climbed, the target's log-odds, and whether the target is top-1."""
+        """What is climbed, the log-odds that `stop_odds` is set against, and whether the attack has succeeded."""
         targets = self.streams.targets if rows is None else self.streams.targets[rows]
-        odds, top = stated_odds(logits, targets, *odds_of(logits, targets), self.goal.activation)
+        climbed, top = self.goal.as_climbed(
+            *stated_odds(logits, targets, *odds_of(logits, targets), self.goal.activation)
+        )
+        odds = climbed.masked_fill(top, torch.inf) if self.goal.stops_at_success else climbed
         if self.goal.objective is None:
-            return odds, odds, top
+            return climbed, odds, top
         count = len(logits)
         score = torch.as_tensor(self.goal.objective(logits, targets.repeat(count // len(targets))))
         if score.shape != (count,):

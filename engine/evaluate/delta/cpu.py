@@ -39,7 +39,7 @@ def reads_lists(plan: Plan, stage: Stage) -> bool:
 
 class CpuExecutor:
     def __init__(self, plan: Plan, rows: int, has_rough_form: bool = False) -> None:
-        self._plan = plan
+        self._plan, self._rows = plan, rows
         self.native = _native.Delta(instruction_set(), torch.get_num_threads(), rows, has_rough_form)
         listed = {stage.sources[0] for stage in plan.stages if reads_lists(plan, stage)}
         whole = {s for stage in plan.stages for s in (stage.inputs[1:] if reads_lists(plan, stage) else stage.inputs)}
@@ -67,8 +67,18 @@ class CpuExecutor:
             )
 
     def rebuild(self, images: Tensor) -> list[Tensor]:
-        self.native.rebuild(images.numpy())
+        self.native.rebuild(images.numpy(), np.arange(len(images)), len(images))
         return self._read(len(images), base=True, delta=False)
+
+    def rebuild_rows(self, rows: Tensor, images: Tensor) -> list[Tensor]:
+        """The outputs are those of all its rows, and mean nothing for one that was never built."""
+        self.native.rebuild(images.numpy(), rows.numpy(), self._rows)
+        return self._read(self._rows, base=True, delta=False)
+
+    def take_windows(self, plan: Plan) -> None:
+        """Of a plan with the same stages."""
+        for number, windows in enumerate(plan.windows):
+            self.native.set_windows(number, windows)
 
     def propagate(self, index: Tensor, change: Tensor, rough: bool = False) -> list[Tensor]:
         """A `rough` pass convolves its lists in 16 bits, and cannot be committed."""

@@ -1,6 +1,5 @@
 """Score a proposal by carrying only its difference from the current image through the network."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -73,7 +72,7 @@ class DeltaEvaluator(EditEvaluator):
     def begin(self, images: Tensor, targets: Tensor) -> Tensor:
         self._images = images
         outputs = self.executor.rebuild(self.plan.first_inputs(images, self._tail_batch))
-        self._logits = self._finish(outputs) if self.plan.tail else outputs[0].flatten(1).double()
+        self._logits = self.plan.finish(outputs, self._tail_batch) if self.plan.tail else outputs[0].flatten(1).double()
         return self._logits
 
     def depth(self, climbing: Tensor, acceptance: float) -> int:
@@ -91,12 +90,7 @@ class DeltaEvaluator(EditEvaluator):
     def _score(self, index: Tensor, change: Tensor) -> Tensor:
         outputs = self.executor.propagate(index, change)
         if self.plan.tail:
-            return self._finish(outputs)
+            return self.plan.finish(outputs, self._tail_batch)
         # In fp64 the sum keeps every bit of Δ that matters, so comparing scores decides on the gain itself.
         self._candidates = self._logits + outputs[0].reshape(*index.shape, -1)
         return self._candidates.flatten(0, 1)
-
-    def _finish(self, outputs: Sequence[Tensor]) -> Tensor:
-        assert self.plan.tail
-        parts = zip(*(output.split(self._tail_batch) for output in outputs), strict=True)
-        return torch.cat([self.plan.tail(*part) for part in parts])

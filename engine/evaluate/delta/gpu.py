@@ -14,7 +14,7 @@ from ...kernels.delta.stage import write_base_
 from ...kernels.delta.weigh import weigh_
 from ...kernels.delta.windows import lay_out_
 from ...models.modes import arithmetic
-from .gpu_memory import STORAGE, allocate, largest_window, measure_units, recomputable, window_values
+from .gpu_memory import STORAGE, allocate, geometries_of, largest_window, measure_units, recomputable, window_values
 from .plan import Kind, Plan, Slopes, Stage, channel_vector
 from .reference import bases_of
 
@@ -51,12 +51,22 @@ class GpuExecutor:
 
     def rebuild(self, images: Tensor) -> list[Tensor]:
         self.rows = len(images)
+        return self.rebuild_rows(torch.arange(len(images), device=self.device), images)
+
+    def rebuild_rows(self, rows: Tensor, images: Tensor) -> list[Tensor]:
+        """The outputs are those of all its rows."""
         with arithmetic(self.device):
             for first in range(0, len(images), _REBUILD_BATCH):
                 part = images[first : first + _REBUILD_BATCH].contiguous(memory_format=torch.channels_last)
                 for number, value in bases_of(self.plan, part):
-                    write_base_(self.buffers[number], slice(first, first + len(part)), value.permute(0, 2, 3, 1))
+                    write_base_(self.buffers[number], rows[first : first + len(part)], value.permute(0, 2, 3, 1))
         return [self._base(number).clone() for number in self.plan.outputs]
+
+    def take_windows(self, plan: Plan) -> None:
+        """Of a plan with the same stages and `pixel_windows`, and no larger windows than it was made for."""
+        self.plan = plan
+        self._windows = [largest_window(plan, number) for number in range(len(plan.stages))]
+        self._layout.reach.copy_(torch.from_numpy(geometries_of(plan)[0]))
 
     def propagate(self, index: Tensor, change: Tensor) -> list[Tensor]:
         self._lay_out(index, change)

@@ -128,10 +128,19 @@ def _buffer_sizes(numbers: list[int], sizes: list[int]) -> dict[int, int]:
     return {n: max(size for own, size in zip(numbers, sizes, strict=True) if own == n) for n in set(numbers) - {-1}}
 
 
-def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
+def geometries_of(plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Stages with equal windows share a geometry. Its windows, one stage that has it, and each stage's own."""
     side = max(plan.canvas_size)
-    tables = np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in plan.windows])
-    reach, examples, geometries = np.unique(tables, axis=0, return_index=True, return_inverse=True)
+
+    def tables(windows: list[list[np.ndarray]]) -> np.ndarray:
+        return np.array([[np.pad(axis, ((0, side - len(axis)), (0, 0))) for axis in window] for window in windows])
+
+    _, examples, geometries = np.unique(tables(plan.pixel_windows), axis=0, return_index=True, return_inverse=True)
+    return tables(plan.windows)[examples], examples, geometries
+
+
+def _make_layout(plan: Plan, slots: int, device: torch.device) -> tuple[Layout, list[int]]:
+    reach, examples, geometries = geometries_of(plan)
     slots = ceil_div(slots, 4) * 4  # every geometry's part is aligned alike, so one compiled kernel serves all
     starts = np.cumsum([0, *(slots * largest_window(plan, number) for number in examples.tolist())])
     zeros = functools.partial(torch.zeros, dtype=torch.int32, device=device)

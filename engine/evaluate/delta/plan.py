@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,6 +104,11 @@ class Plan:
         return windows
 
     @property
+    def pixel_windows(self) -> list[list[np.ndarray]]:
+        """Those of a change to one pixel. Stages in which they are equal have equal `windows`."""
+        return self.windows
+
+    @property
     def canvas_size(self) -> tuple[int, int]:
         down, across = self.windows[0]
         return len(down), len(across)
@@ -129,6 +134,12 @@ class Plan:
             change = self.preprocessing.changes(images, index, value)
             return index.where(index < 0, index % self.canvas_values), change
         return index, (value - images.flatten(1).T.gather(0, index.clamp(min=0)))[..., None, None, None]
+
+    def finish(self, outputs: Sequence[Tensor], batch_size: int) -> Tensor:
+        """The logits, by the tail."""
+        assert self.tail
+        parts = zip(*(output.split(batch_size) for output in outputs), strict=True)
+        return torch.cat([self.tail(*part) for part in parts])
 
     def mean_positions(self, stage: int) -> float:
         return math.prod(float(np.diff(window).mean()) for window in self.windows[stage])

@@ -37,6 +37,7 @@ class SiftingEvaluator(DeltaEvaluator):
     executor: CpuExecutor
     tolerance = 1e-4
     has_rough_form = True
+    rejection_cost = 0.7
 
     def __init__(self, job: Job, plan: Plan) -> None:
         super().__init__(job, plan, "fp32")

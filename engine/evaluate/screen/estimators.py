@@ -32,7 +32,7 @@ _FIRST_STEP = 256  # on a blank image, each accepted change turns the gradient
 LEAST_WORK = 2e7  # multiply-adds a query, for a round's bookkeeping to be small beside it
 _MULTIPLY_ADDS_A_SECOND = {"cpu": 7e10, "cuda": 1e14}
 _SET_UP = Cost(headroom=1, fixed=0.5, per_module=0.003, per_gigabyte=5)
-_PATIENCE = 6  # a run must have lasted this many times the set-up, so that one which then ends loses little
+_PATIENCE = 12  # a run must have lasted this many times the set-up, so that one which then ends loses little
 
 
 class WindowEstimator(Estimator):
@@ -107,6 +107,7 @@ def make_estimator(job: Job, exact: EditEvaluator) -> Estimator:
     """It is tried once, so that a model with no gradient is refused before the climb."""
     try:
         estimator = _suited_to(job, exact)
+        estimator.costs = estimator.costs._replace(rejection=exact.rejection_cost)
         index = torch.zeros((1, 1), dtype=torch.int64, device=job.device)
         estimator.gains(job.model.blank(1), lambda logits: logits[:, 0], index, index + 1.0)
     except torch.OutOfMemoryError:

@@ -17,6 +17,7 @@ class FirstTransfers:
         self._descent, self._labels, self._source, self._scorers = descent, labels, source, scorers
         self.fooled_at = torch.full_like(labels, NEVER, dtype=torch.int32)  # the step that first fooled the source
         self.events = labels.new_empty((0, 5))  # row, victim, step, the class where it landed, and that's clean rank
+        self.last = descent.best.clone()  # each row's latest iterate
         self._steps = torch.zeros_like(labels)
         self._waiting = torch.ones((len(labels), len(scorers.names)), dtype=torch.bool, device="cpu")
         self._waiting[:, source] = False
@@ -25,6 +26,7 @@ class FirstTransfers:
         rows, images, logits = iterate
         descent, scorers, waiting = self._descent, self._scorers, self._waiting
         self._steps[rows] += 1
+        self.last[rows] = images
         margin = descent.margin(logits, rows.to(logits.device))[0]
         near = (margin > -_DOUBT * (1 + logits.nan_to_num(neginf=0).abs().amax(1))).cpu()
         said = self._labels[rows, None].repeat(1, waiting.shape[1])
@@ -47,4 +49,3 @@ class FirstTransfers:
                 events = torch.stack([own, torch.full_like(own, victim), self._steps[own], landed, rank], 1)
                 self.events = torch.cat([self.events, events])
                 waiting[own, victim] = False
-        descent.wanted &= waiting.any(1)

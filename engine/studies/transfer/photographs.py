@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...attacks.gradient.descent import Descent, Method
-from ...display.landings import NEVER
+from ...display.landings import NEVER, picture_name
+from ...display.pictures import file_name, write_images
 from ...errors import SpoofError
 from ...evaluate.choose import candidates, choose
 from ...evaluate.gradient import SAMPLE_SIZE, gradient_backends
@@ -19,6 +21,7 @@ from ...logs import logger
 from ...models.confidence import EXP, is_zero
 from ...photos import check_agreement
 from ...pixels import unpack
+from ...results.files import writing_to
 from ...results.transfer import Transfer
 from ...run.checkpoint import Saved
 from ...run.monitor import Status
@@ -40,6 +43,7 @@ class Plan(NamedTuple):
     sources: list[int]
     limit: int | None
     seed: int
+    image_folder: Path | None
 
 
 class PhotoStudy(Search[Transfer]):
@@ -58,6 +62,7 @@ class PhotoStudy(Search[Transfer]):
         # The limit and the sources may change from one run to the next.
         self.settings = self._config | {"attacks": [method.name for method in plan.methods]}
         self.settings |= {f"{m.name}'s {name}": value for m in plan.methods for name, value in m.settings().items()}
+        self.settings["saving images"] = True if plan.image_folder else None
         self.settings["the number of models"] = len(models.names)
         for number, (classifier, model) in enumerate(zip(models.classifiers, models.config["models"], strict=True), 1):
             self.settings |= model_settings(classifier, model, number)
@@ -120,6 +125,7 @@ class PhotoStudy(Search[Transfer]):
         del record["stopped"]
         seconds = self._notes["seconds"] + sum(record.pop("timings").values())  # 0.2.0's checkpoints hold the first
         config = self._config | self._models.config | {"sources": self._plan.sources}
+        config["saves_images"] = bool(self._plan.image_folder)
         config |= {"routes": self._notes["routes"], "seconds": seconds} | record
         names = [self._records.name(row) for row in range(self._count)]
         return Transfer(self._records.first(self._count), names, self._models.labels, config)
@@ -185,7 +191,17 @@ class PhotoStudy(Search[Transfer]):
         found = transfers.events
         place = torch.tensor(cell, device="cpu")
         events = torch.cat([rows[found[:, :1]], place.expand(len(found), 2), found[:, 1:]], 1).int()
-        yield {"rows": rows, "cell": place, "fooled_at": transfers.fooled_at, "events": events}
+        last = transfers.last if self._plan.methods[attack].ends_at_last_iterate else descent.best
+        said = torch.stack([self._scorers.logits(model, last).argmax(1) for model in range(len(self._models.names))], 1)
+        self._save_images(cell, rows, last)
+        yield {"rows": rows, "cell": place, "fooled_at": transfers.fooled_at, "events": events, "last_said": said.int()}
+
+    def _save_images(self, cell: tuple[int, int], rows: Tensor, images: Tensor) -> None:
+        if self._plan.image_folder:
+            attack, source = self._plan.methods[cell[0]].name, cell[1]
+            folder = self._plan.image_folder / f"{attack}-on-{source}-{file_name(self._models.names[source])}"
+            with writing_to(folder):
+                write_images(images.cpu(), [picture_name(self._records.name(row)) for row in rows.tolist()], folder)
 
     def _images(self, rows: Tensor) -> Tensor:
         return unpack(self._records.read(rows)[0].images)

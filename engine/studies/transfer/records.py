@@ -13,6 +13,7 @@ from ...photos import Batch, Photos
 
 PENDING = -2  # in `fooled_at`
 _READ_AT_ONCE = 64
+_FIELDS = ("judged", "kept", "label", "checksum", "fooled_at", "last_said")
 
 
 class PhotoRecords:
@@ -31,6 +32,8 @@ class PhotoRecords:
         self.judged, self.kept = torch.zeros((2, count), dtype=torch.bool, device="cpu")
         self.label, self.checksum = torch.zeros((2, count), dtype=torch.int64, device="cpu")
         self.fooled_at = torch.full((count, attacks, models), PENDING, dtype=torch.int32, device="cpu")
+        # By photograph, attack, source and victim: the class of the attack's last image.
+        self.last_said = torch.full((count, attacks, models, models), PENDING, dtype=torch.int32, device="cpu")
         self._events = [np.empty((0, len(EVENT_COLUMNS)), np.int32)]
 
     def name(self, row: int) -> str:
@@ -68,11 +71,12 @@ class PhotoRecords:
         elif "events" in news:
             attack, source = news["cell"].tolist()
             self.fooled_at[news["rows"], attack, source] = news["fooled_at"]
+            self.last_said[news["rows"], attack, source] = news["last_said"]
             self._events.append(news["events"].numpy().copy())
 
     def state(self) -> dict[str, Tensor]:
         self._events = [np.concatenate(self._events)]
-        state = {name: getattr(self, name) for name in ("judged", "kept", "label", "checksum", "fooled_at")}
+        state = {name: getattr(self, name) for name in _FIELDS}
         return state | {"keys": self._keys, "events": torch.from_numpy(self._events[0])}
 
     def restore(self, state: dict[str, Tensor], may_drop_most: bool) -> None:
@@ -85,7 +89,7 @@ class PhotoRecords:
         attacked = (state["fooled_at"] != PENDING).flatten(1).any(1)
         if 2 * attacked[before].sum() < attacked.sum() and not may_drop_most:
             raise SpoofError("the checkpoint is from other photographs: choose another folder, or ask to overwrite it")
-        for name in ("judged", "kept", "label", "checksum", "fooled_at"):
+        for name in state.keys() & _FIELDS:  # 0.2.0 kept no last iterate
             getattr(self, name)[now] = state[name][before]
         moved = torch.full_like(state["keys"], -1).index_copy_(0, before, now)
         events = state["events"].clone()
@@ -96,7 +100,7 @@ class PhotoRecords:
         """The records of the first `count` rows."""
         events = self.state()["events"].numpy()
         events = events[events[:, 0] < count]
-        records = {name: getattr(self, name)[:count].clone() for name in ("kept", "label", "fooled_at")}
+        records = {name: getattr(self, name)[:count].clone() for name in ("kept", "label", "fooled_at", "last_said")}
         ordered = torch.from_numpy(events[np.lexsort(events.T[3::-1])])
         return records | {"target": self.targets(slice(count)), "events": ordered}
 

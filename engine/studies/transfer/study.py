@@ -24,6 +24,7 @@ from ...results.transfer import Transfer
 from ...run.options import RunOptions, StudyOptions, with_defaults
 from ...run.record import environment
 from ...run.runner import open_run
+from ...store import check_writable
 from .model_set import ModelSet, rank_of
 from .photographs import PhotoStudy, Plan
 from .records import PhotoRecords
@@ -43,23 +44,28 @@ def transfer(
     labelled: bool = True,
     limit: int | None = None,
     seed: int = 0,
+    save_images: str | os.PathLike[str] | None = None,
     **options: Unpack[StudyOptions],
 ) -> Transfer:
     """`images` are photographs to attack, or the results of fooling runs. docs/transfer.md has the options."""
     shared = with_defaults(options, "transfer", StudyOptions)
     if are_runs(images):
-        if pgd or cw or sources or limit:
+        if pgd or cw or sources or limit or save_images:
             raise SpoofError(
-                "fooling images are only shown to the models: leave out the attacks' options, sources and limit"
+                "fooling images are only shown to the models: leave out the attacks' options, sources and limit, "
+                "and save no images"
             )
         return _show_fooling_images(cast(Runs, images), models, shared)
     seed = whole_number("seed", seed, 0, MAX_SEED)
     methods = _methods(as_list(attacks), {"pgd": pgd, "cw": cw}, seed)
     limit = None if limit is None else whole_number("limit", limit, 1)
+    folder = None if save_images is None else Path(save_images).expanduser()
+    if folder:
+        check_writable(folder)
     model_set = ModelSet(models)
     if len(model_set.names) < 2:
         raise SpoofError("a transfer study needs at least two models")
-    plan = Plan(methods, _sources(sources, model_set.names), limit, seed)
+    plan = Plan(methods, _sources(sources, model_set.names), limit, seed, folder)
     with open_run(model_set.classifiers[plan.sources[0]], shared) as run:
         photos = open_photos(cast(PhotoSource, images), model_set.shape, model_set.labels if labelled else None)
         classes = len(model_set.classifiers[0].natural_labels)
@@ -72,7 +78,8 @@ def transfer(
 def are_runs(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
     if isinstance(first, str | os.PathLike) and Path(first).expanduser().exists():
-        return first is not images or bool(find_saved(first, RESULT_FILE))
+        is_listed_folder = first is not images and not Path(first).expanduser().is_file()
+        return is_listed_folder or bool(find_saved(first, RESULT_FILE))
     return isinstance(first, Result | Iterator)
 
 
