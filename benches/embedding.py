@@ -105,7 +105,6 @@ def timed(attack: Attack, model: nn.Module, *arguments: Any) -> tuple[Tensor, fl
 
 def others(classifier: engine.Classifier, images: Tensor, labels: Tensor, given: argparse.Namespace) -> None:
     """Each attack runs twice. In the plain run the fast model shadows each call, which a drifting host cannot skew."""
-    rows = []
     for name in given.attacks:
         fast, both = engine.Incremental(classifier), Shadowed(Plain(classifier), engine.Incremental(classifier))
         if "pgd" in name:
@@ -113,14 +112,14 @@ def others(classifier: engine.Classifier, images: Tensor, labels: Tensor, given:
         theirs, seconds = timed(ATTACKS[name], both, images, labels, given.queries)
         ours, fast_seconds = timed(ATTACKS[name], fast, images, labels, given.queries)
         shadowing = (seconds - both.seconds[1]) / (seconds - both.seconds[0])
-        rows.append({
+        row = {
             "attack": name, "images scored": both.plain.images_scored,
             "plain /s": both.plain.images_scored / (seconds - both.seconds[1]),
             "× plain, call by call": shadowing, "× plain, run by run": (seconds - both.seconds[1]) / fast_seconds,
             "incremental": both.fast.incremental_share, "largest error": both.error,
             "fooled: plain, fast": [int((classifier(x).argmax(1) != labels).sum()) for x in (theirs, ours)],
-        })  # fmt: skip
-    print(tabulate(rows, "keys", floatfmt=".3g"))
+        }  # fmt: skip
+        print(tabulate([row], "keys", floatfmt=".3g"), flush=True)
 
 
 def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
@@ -138,22 +137,21 @@ def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
 
 
 def sparse(classifier: engine.Classifier, images: Tensor, labels: Tensor, given: argparse.Namespace) -> None:
-    """Pixle (Pomponi et al.) is stopped when it is out of queries or, at 150 changed locations, out of pixels."""
+    """Pixle (Pomponi et al.) moves one pixel in each of 150 rounds. It asks each query twice, which counts once."""
     import torchattacks
 
-    for levels in (256, 2):
+    for levels in given.levels:
         options: dict[str, Any] = {"labels": labels, "max_pixels": 150, "levels": levels, "stop_at": "success"}
         result = engine.spoof(classifier, given.queries, init=images, **options)
         print(f"SPOOF, levels={levels}: {result!r}", flush=True)
     queries, pixels = [], []
     fast = engine.Incremental(classifier)
-    restarts = 150 // 9  # each keeps the best of its tries, which moves a patch of 3×3
-    pixle = torchattacks.Pixle(fast, (3, 3), (3, 3), restarts=restarts, max_iterations=given.queries // restarts)
+    pixle = torchattacks.Pixle(fast, 1, 1, restarts=150, max_iterations=given.queries // 150)
     for image, label in zip(images[:, None], labels[:, None], strict=True):
         before = fast.images_scored
         changed = timed(lambda _, *photograph: pixle(*photograph), fast, image, label)[0]
         if classifier(changed).argmax() != label:
-            queries.append(fast.images_scored - before)
+            queries.append((fast.images_scored - before) // 2)
             pixels.append(int((changed != image).any(1).sum()))
     medians = [statistics.median(values or [0]) for values in (queries, pixels)]
     print(f"Pixle: fooled {len(queries)} of {len(images)}; median queries and pixels {medians}; {fast.extra_repr()}")
@@ -167,6 +165,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1, help="of photographs that the model gets right, or of targets")
     parser.add_argument("--queries", type=int, default=1000, help="for each")
     parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument("--levels", type=int, nargs="+", default=[256, 2], help="of SPOOF, beside the sparse attack")
     given = parser.parse_args()
     classifier = engine.Classifier(given.model)
     if given.what == "own":

@@ -136,7 +136,7 @@ class Classifier(nn.Module):
     @property
     def pinned(self) -> bool:
         """Whether it runs only where it is, having no weights that could be moved: a callable or a frozen module."""
-        return self.opaque or (is_scripted(self.model) and self.home is None)
+        return self.opaque or (self.home is None and is_scripted(self.model))
 
     @property
     def probed_on(self) -> torch.device:

@@ -1,4 +1,4 @@
-"""Notices, in well under a millisecond for each hundred layers, that a module is no longer what it was."""
+"""Notices, without reading all its weights, that a module is no longer what it was."""
 
 import itertools
 import operator
