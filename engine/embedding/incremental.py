@@ -199,7 +199,7 @@ class _Follower:
             logits[places] = self._run(delta, owners, images[places], boxes)
             for number, (place, remembered, box) in enumerate(edits[i] for i in group):
                 if box is not _UNCHANGED:
-                    values = images[place][box.index].clone()
+                    values = images[place][box.slices].clone()
                     remembered.variants.append(Variant(box, values, profiles[place], (self._pass, number)))
 
     def _run(self, delta: BoxEvaluator, owners: list[Remembered], images: Tensor, boxes: list[Box]) -> Tensor:

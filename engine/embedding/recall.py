@@ -25,7 +25,7 @@ class Box(NamedTuple):
         return self.height, self.width
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return slice(None), slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
 
 
@@ -64,13 +64,13 @@ class Remembered:
 
     def edited(self, variant: Variant) -> Tensor:
         image = self.image.clone()
-        image[variant.box.index] = variant.values
+        image[variant.box.slices] = variant.values
         return image
 
     def become(self, variant: Variant) -> None:
         """What it was until now is then its only variant, since the attack may yet go back."""
-        undo = Variant(variant.box, self.image[variant.box.index].clone(), self.profile)
-        self.image[variant.box.index], self.profile = variant.values, variant.profile
+        undo = Variant(variant.box, self.image[variant.box.slices].clone(), self.profile)
+        self.image[variant.box.slices], self.profile = variant.values, variant.profile
         self.variants.clear()
         self.variants.append(undo)
 
@@ -87,7 +87,7 @@ class Recall:
 
     def nearest(self, profiles: np.ndarray, height: int) -> list[Match | None]:
         """By the area of the box around the rows and columns that differ. Ties go to what needs least work."""
-        recent = sorted(reversed(self.recent), key=lambda remembered: remembered.row is None)
+        recent = sorted(self.recent, key=lambda remembered: remembered.row is not None)[::-1]
         matches = [Match(remembered, None) for remembered in recent]
         matches += [Match(remembered, variant) for remembered in recent for variant in reversed(remembered.variants)]
         if not matches:
@@ -116,7 +116,7 @@ class Recall:
             box = box_between(image, common)
             if box and box.height <= largest[0] and box.width <= largest[1]:
                 remembered = Remembered(common, profiles_of(common[None])[0])
-                remembered.variants.append(Variant(box, image[box.index].clone(), profile))
+                remembered.variants.append(Variant(box, image[box.slices].clone(), profile))
         self.recent[remembered] = None
         if len(self.recent) > self._capacity:
             del self.recent[next(iter(self.recent))]

@@ -8,6 +8,8 @@ from torch import Tensor
 from ..models.confidence import SOFTMAX
 from .placed import PlacedModel
 
+UNUSUAL_CLIMBS = "sigmoids or an objective, nor for labels or max_pixels"  # those that are not `climbs_softmax`
+
 
 @dataclass(frozen=True)
 class Job:

@@ -12,7 +12,7 @@ from ..kernels.climb.odds import target_odds
 from ..kernels.climb.swap import swap_
 from ..models.modes import arithmetic
 from .backend import Backend
-from .job import Job
+from .job import UNUSUAL_CLIMBS, Job
 from .protocol import EditEvaluator
 from .replay import Replay
 
@@ -107,9 +107,7 @@ def with_rescoring(backend: Backend[EditEvaluator]) -> Backend[EditEvaluator]:
 
     def refusal(job: Job, precision: str) -> str | None:
         if precision in RESCORED and not job.climbs_softmax:
-            return (
-                f"precision {precision} is for SPOOF on a softmax: not for sigmoids, labels, max_pixels or an objective"
-            )
+            return f"precision {precision} is for SPOOF on a softmax: not for {UNUSUAL_CLIMBS}"
         return backend.refusal(job, precision)
 
     def automatic(job: Job, precision: str) -> bool:

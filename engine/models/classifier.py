@@ -177,6 +177,10 @@ class Classifier(nn.Module):
 
     def refresh(self) -> None:
         """Take the model as it is now: a hook, a switch or its weights may have changed since it was probed."""
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise SpoofError(
+                f"attacks run the model inside {self!r}, so its own hooks would be missed: hook its .model"
+            )
         with isolated():
             images = self._probe_images(self.home or self.probed_on)
             if is_unchanged(self.model, images, self._probe):

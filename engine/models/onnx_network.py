@@ -28,7 +28,7 @@ class _Classifier(Protocol):
     """What is needed of `Classifier`, which is itself built on this module."""
 
     model: Callable[..., Any]
-    input_shape: tuple[int, int, int]
+    input_shape: tuple[int, ...]
 
     @property
     def reading(self) -> Reading: ...

@@ -74,7 +74,8 @@ def report(
         heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
         climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
         images=fitting, left_out=left_out + len(images) - len(fitting),
-        photographs=photographs, photographs_table=Table("Photographs", [run["row"] for run in photographs], [_MEDIANS]),
+        photographs=photographs,
+        photographs_table=Table("Photographs", [run["row"] for run in photographs], [_MEDIANS]),
         studies=[(study.config["images"], study.heading(), study.tables()) for study in studies],
     )  # fmt: skip
     with writing_to(path.parent):

@@ -161,3 +161,10 @@ def test_a_classifier_can_be_part_of_a_model():
     outer = engine.Classifier(nn.Sequential(nn.Hardtanh(0, 0.5), inner), inner.input_shape)
     result = engine.spoof(outer, 30, targets=[1], backend="delta", device="cpu")
     torch.testing.assert_close(result.logits, inner(result.images.clamp(max=0.5)))
+
+
+def test_a_hook_that_an_attack_would_miss_is_refused():
+    classifier = small_classifier()
+    classifier.register_forward_pre_hook(lambda _, images: images[0].round())
+    with pytest.raises(SpoofError, match="hooks would be missed"):
+        engine.spoof(classifier, 5)

@@ -5,7 +5,7 @@ import torch
 from ...errors import SpoofError
 from ...kernels.dispatch import uses_triton
 from ..backend import Backend, Cost, Rates, half_on_a_gpu, needs_graph
-from ..job import Job
+from ..job import UNUSUAL_CLIMBS, Job
 from ..protocol import EditEvaluator
 from ..vit.exact import DeltaTokenEvaluator, DenseTokenEvaluator
 from ..vit.gpu import HalfTokenEvaluator, fits_half_kernels
@@ -47,7 +47,7 @@ def _refusal(job: Job, precision: str) -> str | None:
     if precision == "fp8" and torch.cuda.get_device_capability(job.device) < (8, 9):
         return f"fp8 needs compute capability 8.9 or more, which {torch.cuda.get_device_name(job.device)} lacks"
     if precision == SIFTED and (uses_triton(job.device) or not job.climbs_softmax):
-        return f"precision {SIFTED} is for SPOOF on a CPU and a softmax: not for sigmoids, labels, max_pixels or an objective"
+        return f"precision {SIFTED} is for SPOOF on a CPU and a softmax: not for {UNUSUAL_CLIMBS}"
     return needs_graph(job, "the delta back end")
 
 
