@@ -78,7 +78,7 @@ def one_or_each[Item](items: list[Item]) -> Item | list[Item]:
 def add_untargeted_flag(group: Flags) -> None:
     group.add_argument(
         "--untargeted", type=target_list, nargs="?", const=True, metavar="CLASSES",
-        help="make each photograph leave its class: the one given, or else its folder's, or else the model's answer",
+        help="the classes to leave (default: by a folder's subfolders or by synset ids, or else the model's answers)",
     )  # fmt: skip
 
 

@@ -26,7 +26,8 @@ class _Edit(NamedTuple):
 
 
 class Incremental(nn.Module):
-    """Hand it to an attack in place of `model`. It takes images in [0, 1], and gives that model's logits in eval mode.
+    """Hand it to an attack in place of `model`. It takes images in [0, 1], and gives what `Classifier(model)` does:
+    logits, in eval mode, behind any normalisation that the model publishes.
 
     It keeps the activations of `remember` images, or of a whole batch if that is more, in at most `memory` bytes.
     When gradients are wanted, or an image is near to none of those, it is the plain model.

@@ -13,8 +13,8 @@ from .modes import attribute_tensors, tensors_of
 class Watch:
     """It sees parts, attributes and hooks that were replaced, and any tensor that torch knows to have changed.
 
-    torch does not count edits through `.data`, so one value of each output channel is compared too, and one of each
-    input channel.
+    torch does not count edits through `.data`, so one value of each output channel is compared too, one of each
+    input channel, and one whole kernel.
     """
 
     def __init__(self, model: object) -> None:
@@ -54,7 +54,8 @@ class Watch:
 
 
 def _lines_of(tensor: Tensor) -> list[Tensor]:
-    """Views along each of its first two axes."""
+    """Views along each of its first two axes, and of one whole kernel."""
+    kernel = list(tensor[0, 0]) if tensor.ndim == 4 and tensor[0, 0].numel() > 1 else []
     while tensor.ndim > 2:
         tensor = tensor[..., tensor.shape[-1] // 2]
-    return [tensor[:, 0], tensor[0]] if tensor.ndim == 2 else [torch.atleast_1d(tensor)]
+    return [tensor[:, 0], tensor[0], *kernel] if tensor.ndim == 2 else [torch.atleast_1d(tensor)]

@@ -69,7 +69,7 @@ def open_photos(
 
 
 class _Files(Photos):
-    """They have labels only if their names begin with synset ids."""
+    """They have labels only if their names, or their folders', begin with synset ids."""
 
     def __init__(self, root: Path, files: list[str], shape: tuple[int, ...], labels: Sequence[str] | None) -> None:
         self._root, self._files, self._shape = root, files, shape
@@ -83,12 +83,11 @@ class _Files(Photos):
         self.labelled = self._labels[0] != NO_LABEL
 
     def _label(self, labels: Sequence[str]) -> None:
-        names = [Path(file).name for file in self._files]
-        groups = [synset_in(name) or "" for name in names]
+        groups = [synset_in(Path(file).name) or synset_in(Path(file).parent.name) or "" for file in self._files]
         if imagenet_offset(labels) is None or not any(groups):
             return
         if not all(groups):
-            raise SpoofError(f"some files begin with a synset id, but {names[groups.index('')]} does not")
+            raise SpoofError(f"some files begin with a synset id, but {self._files[groups.index('')]} does not")
         self._label_by(groups, labels)
 
     def _label_by(self, groups: list[str], labels: Sequence[str]) -> None:

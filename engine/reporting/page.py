@@ -53,7 +53,6 @@ def report(
     for result in each_result(results, untargeted=True) if results else ():
         if result.photographs:
             photographs.append(_photographs_entry(result, sum(len(run["tiles"]) for run in photographs)))
-        if result.untargeted:
             continue
         number = pool.add(result)
         if number not in climbs and "log_steps" in result.extras:

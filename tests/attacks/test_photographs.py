@@ -213,3 +213,14 @@ def test_the_transfer_rate_is_that_of_the_saved_images(lenet, tmp_path):
     assert 0 < wrong.sum() < len(kept)
     rate = table_in(tmp_path / "study", "last_iterate.csv")[1]["misclassified"]
     assert float(rate) == pytest.approx(float(wrong.float().mean()), abs=1e-4)
+
+
+def test_an_array_that_is_at_its_target_already_is_not_counted_as_fooled(lenet):
+    result = engine.spoof(lenet, 1, init=digits(1)[0][[3, 8]], targets=3, max_pixels=3)
+    assert "fooled 0 of 1 photographs; 1 more were already at their targets" in result.summary()
+    assert "Fooling-ASR" not in engine.report(result).read_text()
+
+
+def test_retraining_refuses_to_make_untargeted_images(lenet):
+    with pytest.raises(SpoofError, match="untargeted"):
+        engine.retrain(lenet, "spoof", digits(2), attack_options={"init": digits(1)[0], "labels": True})

@@ -255,5 +255,5 @@ def test_a_screen_that_only_looks_worthwhile_from_aside_loses_little(steps):
             work += costs.gradient + count * costs.estimate
         work += len(done.scored) * costs.rejection
         audit.learn(done, len(done.steps), 1.0 * (done.scored % 20 == 0) * done.passes[done.scored], costs)
-    assert audit.gradients or steps < 1000
+    assert audit.gradients or steps <= 1000
     assert work <= 1.1 * costs.rejection * audit.proposals

@@ -128,7 +128,7 @@ def test_history_stays_small_on_a_long_run(monkeypatch):
 
 @pytest.mark.parametrize("levels", [2, 16, None])
 def test_levels(classifier, levels):
-    result = run(classifier, 40, levels=levels, init=torch.rand(classifier.input_shape))
+    result = run(classifier, 40, levels=levels, init="random")
     assert len(result.images.unique()) == levels if levels else len(result.images.unique()) > 256
     assert torch.equal(result.images_at(40), result.images)
 

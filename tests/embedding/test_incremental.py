@@ -93,6 +93,7 @@ CHANGES = {
     "in place": lambda model: model[0][0].weight.mul_(1.5),
     "through data": lambda model: model[0][0].weight.data.mul_(1.5),
     "one filter through data": lambda model: model[0][0].weight.data[7].zero_(),
+    "one tap through data": lambda model: model[0][0].weight.data[:, :, 0, 2].zero_(),
     "new storage": lambda model: setattr(model[1].weight, "data", 2 * model[1].weight.data),
     "a buffer": lambda model: model[0][1].running_var.add_(1),
     "a setting": lambda model: setattr(model[0][1], "eps", 1.0),

@@ -137,5 +137,6 @@ def test_a_transfer_study_saved_in_format_1_opens_and_resumes(tmp_path):
     stored, images = engine.Transfer.load(tmp_path), Result.load(STORED / "format-1-cppn").images
     assert "2 of 2 photographs are kept" in stored.summary()
     resumed = engine.transfer(images, ["lenet"] * 2, attacks="pgd", pgd={"epsilon": 0.5}, checkpoint=tmp_path)
+    assert (resumed.records.pop("last_said") == -2).all()  # which that format did not keep
     torch.testing.assert_close(resumed.records, stored.records)
     assert resumed.config["id"] == stored.config["id"]

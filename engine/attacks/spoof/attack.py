@@ -82,7 +82,7 @@ def spoof(
             raise SpoofError(f"speculation={speculation} needs a batch_size at least as large")
     with open_run(model, shared) as run:
         classifier, shape = run.classifier, run.classifier.input_shape
-        task = make_task(classifier, init, targets, labels)
+        task = make_task(classifier, init, targets, labels, bool(max_pixels) or at_success or mask is not None)
         check_memory(len(task.classes), shape, classifier.num_classes)
         mask = read_mask(mask, shape, len(task.classes))
         streams = make_streams(shape, task.classes, seed, levels).within(mask)

@@ -13,6 +13,7 @@ from ...models.classifier import Classifier
 from ...models.labels import Targets
 from ...photos.decode import read_file
 from ...photos.given import Given, as_batch, check_range, is_source, one_each, open_given, own_labels, read_all
+from ...pixels import unpack
 from ...run.memory import check_memory
 from .start import INITS
 
@@ -23,7 +24,8 @@ class Task(NamedTuple):
     names: list[str] | None  # of each row's photograph, if it is known to be one
 
 
-def make_task(classifier: Classifier, init: Any, targets: Targets, labels: Targets | bool) -> Task:
+def make_task(classifier: Classifier, init: Any, targets: Targets, labels: Targets | bool, is_limited: bool) -> Task:
+    """An array is taken for photographs if the run has labels or `is_limited` in what it may change or spend."""
     if targets is not None and labels is not None:
         raise SpoofError("give targets, the classes to reach, or labels, the classes to leave, and not both")
     if isinstance(init, str) and init in INITS:
@@ -36,11 +38,12 @@ def make_task(classifier: Classifier, init: Any, targets: Targets, labels: Targe
         photos = open_given(init, classifier, labelled=labels is True)
         check_memory(photos.count or 0, classifier.input_shape, classifier.num_classes)
         init = given = read_all(photos)
-    elif labels is None:
+    elif labels is None and not is_limited:
         return Task(init, classifier.targets(targets), None)
     else:
         given = Given(as_batch(init))
         check_range(given.images, "start images")
+        init = unpack(given.images)
     count = len(given.images)
     names = given.names or [str(row) for row in range(count)]
     if labels is not None:

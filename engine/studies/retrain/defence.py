@@ -43,6 +43,8 @@ def retrain(
     classifier = as_classifier(model)
     settings = (checked_share("held_out", held_out), whole_number("epochs", epochs, 1, 10_000))
     if isinstance(fooling, str) and fooling in ATTACKS:
+        if attack_options and attack_options.get("labels") is not None:
+            raise SpoofError("an untargeted run makes nearly clean photographs, and not fooling images to train on")
         with isolated():
             Head(classifier)  # a model that cannot be retrained gets no query
         results = _generate(classifier, fooling, fooling_images, {**options, **(attack_options or {})}, checkpoint)
