@@ -13,6 +13,7 @@ import engine
 from engine.evaluate.delta.plan import Kind
 from engine.evaluate.delta.preprocessing import paste
 from engine.evaluate.delta.reference import finish, operate
+from engine.evaluate.dense import EAGER
 from engine.evaluate.job import Job
 from engine.evaluate.placed import PlacedModel
 from engine.evaluate.screen import estimators
@@ -160,7 +161,8 @@ TRANSFORMERS = {
 def estimates_and_gains(classifier, device=CPU, rows=1, count=40):
     images, index, value = proposals(classifier.input_shape, count, rows)
     with isolated(), arithmetic(device):
-        estimator = make_estimator(Job(PlacedModel(classifier, device), rows + 1, 1, batch_size=128), None)
+        job = Job(PlacedModel(classifier, device), rows + 1, 1, batch_size=128)
+        estimator = make_estimator(job, EAGER.build(job, "fp32"))
         assert isinstance(estimator, TokenEstimator)
         found = estimator.gains(images.to(device), score, index.to(device), value.to(device)).cpu()
         return found, true_gains(classifier, images, index, value)
