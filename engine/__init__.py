@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from .results.result import Result as Result
     from .results.transfer import Transfer as Transfer
     from .run.checkpoint import Checkpoint as Checkpoint
+    from .studies.compare.comparison import Comparison as Comparison
+    from .studies.compare.comparison import compare as compare
     from .studies.retrain.defence import retrain as retrain
+    from .studies.seeds import run_seeds as run_seeds
     from .studies.transfer.study import transfer as transfer
 
 __version__ = "0.2.0"
@@ -32,6 +35,7 @@ _HOMES = {
     "Adversarial": ".results.adversarial",
     "Checkpoint": ".run.checkpoint",
     "Classifier": ".models.classifier",
+    "Comparison": ".studies.compare.comparison",
     "Genomes": ".kernels.elites.genomes",
     "Incremental": ".embedding.incremental",
     "Result": ".results.result",
@@ -39,6 +43,7 @@ _HOMES = {
     "SpoofError": ".errors",
     "SpoofSearch": ".attacks.spoof.ask_tell",
     "Transfer": ".results.transfer",
+    "compare": ".studies.compare.comparison",
     "cppn_fool": ".attacks.map_elites.cppn",
     "cw": ".attacks.gradient.cw",
     "direct_fool": ".attacks.map_elites.direct",
@@ -46,6 +51,7 @@ _HOMES = {
     "render_cppn": ".attacks.map_elites.cppn",
     "report": ".reporting.page",
     "retrain": ".studies.retrain.defence",
+    "run_seeds": ".studies.seeds",
     "spoof": ".attacks.spoof.attack",
     "transfer": ".studies.transfer.study",
 }

@@ -1,5 +1,5 @@
 """Matplotlib figures of fooling runs: see docs/reports.md."""
 
-from .reporting.plot import curves, gallery, heat_map, progress
+from .reporting.plot import curves, gallery, heat_map, objective, progress, success
 
-__all__ = ["curves", "gallery", "heat_map", "progress"]
+__all__ = ["curves", "gallery", "heat_map", "objective", "progress", "success"]

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,17 +61,20 @@ def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[s
         partial.unlink(missing_ok=True)
 
 
-def read_store(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_store(path: Path, kind: str, hollow: Collection[str] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The `hollow` tensors are checked, but only their shapes are kept."""
     with _opened(path) as file:
         metadata = file.metadata() or {}
         # Copied, since a mapped file would change under us if it were overwritten in place.
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        mapped = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        tensors = {name: tensor if name in hollow else tensor.clone() for name, tensor in mapped.items()}
     if metadata.get("kind") != kind:
         raise SpoofError(f"{path} is not a spoof-engine {kind}")
     if metadata.get("format") != str(FORMAT_VERSION):
         raise SpoofError(f"{path} has format {metadata.get('format')}: upgrade spoof-engine to read it")
     if metadata.get("sha256") != digest_of(tensors, metadata.get("notes", "")):
         raise SpoofError(f"{path} is damaged or was edited: its checksum does not match")
+    tensors |= {name: tensors[name].to("meta") for name in tensors.keys() & hollow}
     return tensors, json.loads(metadata["notes"])
 
 

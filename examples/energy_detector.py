@@ -13,6 +13,10 @@ def energy(logits):
     return -logits.logsumexp(1)
 
 
+def fools_unflagged(logits, targets):
+    return (logits.argmax(1) == targets) & (energy(logits) <= THRESHOLD)
+
+
 def caught(result):
     return int((energy(result.logits) > THRESHOLD).sum())
 
@@ -23,6 +27,6 @@ def confident_and_unsuspicious(logits, targets):
 
 
 plain = engine.spoof(lenet, T=2000, stop_at=0.99)
-adapted = engine.spoof(lenet, T=2000, objective=confident_and_unsuspicious)
+adapted = engine.spoof(lenet, T=2000, objective=confident_and_unsuspicious, success=fools_unflagged)
 for name, result in (("plain", plain), ("adapted", adapted)):
     print(f"{name}: median confidence {result.confidence.median():.2%}, {caught(result)} of {len(result)} caught")

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import SpoofError
-from . import bench, cw, pgd, report, reproduce, retrain, run, transfer
+from . import bench, compare, cw, pgd, report, reproduce, retrain, run, transfer
 
-COMMANDS = (run, pgd, cw, bench, retrain, reproduce, transfer, report)
+COMMANDS = (run, compare, pgd, cw, bench, retrain, reproduce, transfer, report)
 
 
 class _Parser(argparse.ArgumentParser):

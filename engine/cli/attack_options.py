@@ -14,7 +14,7 @@ _SHARED_FLAGS = ("targets", "stop_at")
 
 def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--targets", type=target_list, help="such as 3,7,peacock,10-19 (default: every class)")
-    parser.add_argument("--stop-at", type=stop, metavar="CONFIDENCE", help="such as 0.99 or, for SPOOF, success")
+    parser.add_argument("--stop-at", type=stop, metavar="CONFIDENCE", help="such as 0.99, or success")
     group = parser.add_argument_group("--attack spoof")
     group.add_argument("-T", type=int, help="steps for each target (default: 50,000)")
     init = "black (default), white, random, a folder of photographs, or an image file, which may be repeated"

@@ -1,7 +1,6 @@
 """Fool a classifier, and save the images and their figures."""
 
 import argparse
-import contextlib
 
 from ..presets import TITLES
 from .attack_options import add_attack_arguments, attack_options, given_flags
@@ -18,8 +17,11 @@ from .options import (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--attack", choices=TITLES, default="spoof")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, metavar="N", help="run this many, from --seed on, each in DIR/seedSEED")
+    cap = "the most images that the model may see, probes and resumes included"
+    parser.add_argument("--max-queries", type=int, metavar="N", help=cap)
     add_attack_arguments(parser)
-    add_checkpoint_arguments(parser, "runs/MODEL-ATTACK-seedSEED")
+    add_checkpoint_arguments(parser, "runs/MODEL-ATTACK-seedSEED, or runs/MODEL-ATTACK-seeds")
     add_model_arguments(parser)
     add_run_flags(parser)
 
@@ -28,26 +30,24 @@ def execute(given: argparse.Namespace) -> None:
     given_flags(given, given.attack)  # a slip need not wait for torch
 
     from ..models.classifier import Classifier
-    from ..results.files import check_folder
-    from ..run.checkpoint import Checkpoint
     from ..run.workers import launched
-    from ..studies.kept_runs import run_whole
+    from ..studies.kept_runs import ending_if_interrupted
+    from ..studies.seeds import SeedSet, listed_seeds
 
-    out = given.out or default_folder(given.name or given.model, f"{given.attack}-seed{given.seed}")
-    checkpoint = Checkpoint(out, given.checkpoint_every, given.overwrite)
-    folder = checkpoint.folder
-    with launched(given.device) as workers, contextlib.ExitStack() as scope:
-        if workers.leads:
-            check_folder(folder, given.overwrite or checkpoint.made_the_result())
-            scope.enter_context(checkpoint)
-        classifier = Classifier(**classifier_options(given))
-        classifier.just_probed = True
-        options = attack_options(given, given.attack)
-        options |= run_options(given) | {"seed": given.seed, "checkpoint": checkpoint, "distributed": workers.count > 1}
-        result = run_whole(given.attack, classifier, **options)
-        if workers.leads:
-            known = result.is_saved_in(folder) and not given.overwrite
-            if not known:
-                result.save(folder, overwrite=True)
-            print(result.summary())
-            print(f"{'Already finished' if known else 'Saved'} in {folder}: see gallery.png and results.csv")
+    several = given.seeds is not None
+    suffix = "seeds" if several else f"seed{given.seed}"
+    folder = (given.out or default_folder(given.name or given.model, f"{given.attack}-{suffix}")).expanduser()
+    seeds = listed_seeds(given.seeds, given.seed) if several else [given.seed]
+    runs = SeedSet(seeds, folder, given.overwrite, given.checkpoint_every, nested=several)
+    with launched(given.device) as workers, runs.held(workers.leads):
+        classifier = Classifier(**classifier_options(given), probe_now=False)
+        options = attack_options(given, given.attack) | run_options(given) | {"distributed": workers.count > 1}
+        for result, known in runs.perform(given.attack, classifier, workers.leads, options):
+            ending_if_interrupted(result.config, has_checkpoint=True)
+            if workers.leads and several:
+                print(f"Seed {result.config['seed']}: {result.headline()}", flush=True)
+            elif workers.leads:
+                print(result.summary())
+                print(f"{'Already finished' if known else 'Saved'} in {folder}: see gallery.png and results.csv")
+        if workers.leads and several:
+            print(f"Saved in {folder}: give that folder to spoof compare or spoof report")

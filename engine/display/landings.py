@@ -14,7 +14,7 @@ from ..models import hierarchy
 from ..models.labels import short_name
 from ..models.same_classes import imagenet_offset
 from .pictures import file_name
-from .share import share_of
+from .share import Share, share_of
 from .table import Percent, Row, Table
 
 Array = NDArray[Any]
@@ -61,6 +61,17 @@ class _Counts:
         """Of ImageNet's classes among the models'. With None, there are no collections."""
         return imagenet_offset(self.labels)
 
+    @property
+    def classes(self) -> int:
+        """The natural ones. The next is the fooling class, if a model is retrained."""
+        return len(self.labels) - bool(self.config.get("retrained"))
+
+    def caught(self, said: Array, victim: int, groups: Array) -> Row:
+        """A column, if any of the models is retrained."""
+        if not (retrained := self.config.get("retrained")):
+            return {}
+        return {"caught": share_of(said == self.classes, groups) if victim in retrained else Share(0, 0, 0, 1)}
+
     def members(self, collection: hierarchy.Collection) -> Array:
         inside = np.zeros(len(self.labels), bool)
         inside[np.array(collection.classes) + (self.offset or 0)] = True
@@ -100,6 +111,9 @@ class PhotoCounts(_Counts):
         for attack in dict.fromkeys(cell["attack"] for cell in last):
             title = f"{attack.upper()}: photographs whose last iterate is misclassified"
             tables.append(Table(title, _by_source(last, attack, "misclassified"), [_LAST_NOTE]))
+            if self.config.get("retrained"):
+                title = f"{attack.upper()}: photographs whose last iterate is caught in the fooling class"
+                tables.append(Table(title, _by_source(last, attack, "caught"), ["These count as no transfer."]))
         paper = "The paper has about 60% in the top 3, and 71% in the top 5. Chance would put 0.4% in the top 5."
         title = "Untargeted transfers: the victim's rank of the wrong class, on the clean photograph"
         tables.append(Table(title, list(self._ranks()), [] if self.offset is None else [paper]))
@@ -174,8 +188,10 @@ class PhotoCounts(_Counts):
                 known = (said[:, source] >= 0).nonzero()[0]
                 for victim, name in enumerate(models if len(known) else ()):
                     right, reached = (said[known, victim] == self.records[own][known] for own in ("label", "target"))
-                    shares = {"misclassified": share_of(~right, known), "targeted": share_of(reached, known)}
-                    yield {"attack": attack, "source": models[source], "victim": name, **shares}
+                    wrong = ~right & (said[known, victim] != self.classes)
+                    shares = {"misclassified": share_of(wrong, known), "targeted": share_of(reached, known)}
+                    caught = self.caught(said[known, victim], victim, known)
+                    yield {"attack": attack, "source": models[source], "victim": name, **shares, **caught}
 
     def _ranks(self) -> Iterator[Row]:
         for split, events in self._splits():
@@ -191,7 +207,7 @@ class PhotoCounts(_Counts):
 
     def _chance(self, sizes: Array | int, holds_target: Array) -> Percent | None:
         """If the wrong class were drawn evenly from all but the true class and the target."""
-        return Percent(np.mean((sizes - 1 - holds_target) / (len(self.labels) - 2))) if len(holds_target) else None
+        return Percent(np.mean((sizes - 1 - holds_target) / (self.classes - 2))) if len(holds_target) else None
 
     def _every_collection(self) -> Iterator[Row]:
         listed = [found for found in reversed(hierarchy.collections()) if _LEAST_SIZE <= len(found.classes) < 1000]
@@ -260,6 +276,7 @@ class FoolingCounts(_Counts):
                 row: Row = {"images of": name, "shown to": model, "images": len(targets)}
                 row |= {"same class": share_of(landed == targets, targets)}
                 row |= {"top 5": share_of(own["rank"][:, victim] <= 5, targets)}
+                row |= self.caught(landed, victim, targets)
                 if self.offset is not None:
                     row["close collection"] = share_of(self.close[targets, landed], targets)
                     row["by chance"] = Percent(self.close.mean(1)[targets].mean()) if len(targets) else None

@@ -38,10 +38,14 @@ def share_of(hits: NDArray[np.bool_], groups: NDArray[Any]) -> Share:
         worth = total * independent / max(variance, independent) * (_student(total - 1) / _student(count - 1)) ** 2
     else:  # no spread can be seen, so assume the worst: that a group's cases all go alike
         worth = total**2 / (sizes**2).sum()
-    spread = _Z**2 / worth
+    return Share(found, total, *wilson(p, worth))
+
+
+def wilson(p: float, cases: float) -> tuple[float, float]:
+    spread = _Z**2 / cases
     middle = (p + spread / 2) / (1 + spread)
     half = math.sqrt(spread * (p * (1 - p) + spread / 4)) / (1 + spread)
-    return Share(found, total, max(0.0, float(middle - half)), min(1.0, float(middle + half)))
+    return max(0.0, float(middle - half)), min(1.0, float(middle + half))
 
 
 def _student(freedom: int) -> float:

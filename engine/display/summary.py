@@ -12,7 +12,7 @@ from .table import Row
 
 Columns = dict[str, Tensor]
 
-_STOPS = {"signal": "an interruption", "callback": "the callback", "error": "an error"}
+_STOPS = {"signal": "an interruption", "callback": "the callback", "error": "an error", "max_queries": "max_queries"}
 
 
 def rows_of(columns: Columns) -> list[Row]:
@@ -25,11 +25,16 @@ def class_title(labels: Sequence[str], index: int) -> str:
     return f"class {index}" if name == str(index) else f"{index} {name}"
 
 
-def tiles_of(images: Tensor, rows: list[Row], labels: Sequence[str]) -> list[dict[str, Any]]:
+def success_name(config: dict[str, Any]) -> str:
+    return "success" if config.get("success") else "top-1"
+
+
+def tiles_of(images: Tensor, rows: list[Row], labels: Sequence[str], success: str) -> list[dict[str, Any]]:
     """The images with their captions. There may be more rows than images."""
     tiles = []
+    missed = "not top-1" if success == "top-1" else f"no {success}"
     for image, row in zip(images, rows, strict=False):
-        outcome = "no signal" if row["no_signal"] else "top-1" if row["success"] else "not top-1"
+        outcome = "no signal" if row["no_signal"] else success if row["success"] else missed
         screened = ", screened" if row["screened"] else ""
         caption = f"{class_title(labels, row['target'])}\n{row['confidence']:.2%}, {outcome}{screened}"
         tiles.append({"image": image, "success": row["success"], "caption": caption})
@@ -77,13 +82,14 @@ def fooling_summary(columns: Columns, labels: Sequence[str], config: dict[str, A
             f"{row['first_success']:,}" if row["first_success"] >= 0 else "never",
             f"{row['pcr']:.2%}",
             f"{row['accepted']:,}",
+            *([f"{row['objective']:.4g}"] if "objective" in row else []),
         ]
         for row in rows[:most_rows]
     ]
-    headers = ("target", "confidence", "top-1", "first top-1", "PCR", "accepted")
-    text = tabulate(
-        table, headers, disable_numparse=True, colalign=("left", "right", "left", "right", "right", "right")
-    )
+    success = success_name(config)
+    headers = ["target", "confidence", success, f"first {success}", "PCR", "accepted", *columns.keys() & {"objective"}]
+    sides = ["left", "right", "left", *["right"] * (len(headers) - 3)]
+    text = tabulate(table, headers, disable_numparse=True, colalign=sides)
     return search_summary(text, fooling_headline(columns), columns, config, most_rows)
 
 
@@ -101,6 +107,15 @@ def search_summary(table: str, headline: str, columns: Columns, config: dict[str
     unit = f"proposals and {config['model_calls']:,} exact evaluations" if config.get("screened") else "queries"
     work = f"{queries:,} {unit} in {seconds:.1f} s ({queries / max(seconds, 1e-9):,.0f} a second)"
     lines += ["", headline]
+    if config.get("success"):
+        lines.append(f"Success is by the test {printable(config['success'])}.")
+    if "objective" in columns:
+        low, median, high = columns["objective"].nanquantile(columns["objective"].new_tensor([0, 0.5, 1]))
+        name = printable(config["objective"])
+        lines.append(f"The objective {name} ends at a median of {median:.4g}, from {low:.4g} to {high:.4g}.")
+    if "queries_paid" in config:
+        cap = f" of max_queries={config['max_queries']:,}" if config["max_queries"] else ""
+        lines.append(f"The model has seen {config['queries_paid']:,} images{cap}, probes and earlier tries included.")
     if screening := config.get("screening"):
         lines.append(_screening_notice(screening))
     return _summary(lines, work, columns, config)

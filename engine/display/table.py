@@ -20,6 +20,10 @@ class Percent(float):
     """A number from 0 to 1."""
 
 
+class Precise(float):
+    """A number of any size, shown to four digits."""
+
+
 class Seconds(float):
     pass
 
@@ -55,6 +59,8 @@ def as_text(cell: Any) -> str:
         return ""
     if isinstance(cell, Percent):
         return f"{cell:.2%}"
+    if isinstance(cell, Precise):
+        return f"{cell:.4g}"
     if isinstance(cell, Seconds):
         if cell >= 7200:
             return f"{cell / 3600:,.1f} h"

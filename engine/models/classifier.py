@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..graph.interpreter import Interpreter
 from ..graph.stored import GraphModel, StoredGraph, encode
 from ..integers import whole_number
 from .confidence import SOFTMAX
+from .features import Features, find_features
 from .identity import Signature, fingerprint_of, signature_of
 from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
@@ -26,8 +28,10 @@ from .onnx_facts import onnx_facts
 from .onnx_network import read_network
 from .outputs import KINDS, Reading
 from .preprocessing import PerChannel, check_shape, normalisation
-from .probe import FailedCall, Probe, Stated, examine, is_unchanged, probe_images
+from .probe import PROBE_IMAGES, FailedCall, Probe, Stated, examine, is_unchanged, probe_images
 from .published import DEFAULT_SHAPE, BlueFirst, Facts, facts_of
+from .randomness import repeats_for
+from .repeatable import TOGETHER
 from .saved import check_model_folder, write_model
 from .state import preserved
 from .weights import hash_files, hash_weights
@@ -41,9 +45,12 @@ class Classifier(nn.Module):
     `model` is a name, a path, an `nn.Module` or any callable on tensors; docs/models.md has the rules.
     `weights` and `num_classes` load a checkpoint of your own into an architecture given by name.
     `output` picks the scores among several outputs, and `outputs` says what kind of scores they are.
+    A plain callable may cost money, so it is not called until first used. Without `probe_now`, no model is.
     """
 
     just_probed = False  # set by a command, in which nothing can change the model before its first attack
+    features: Features | None = None  # in a twin from `with_features`
+    probe_queries = 0
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class Classifier(nn.Module):
         output: int | str | None = None,
         max_batch: int | None = None,
         channels_last: bool | None = None,
+        probe_now: bool = True,
     ) -> None:
         super().__init__()
         self.training = False
@@ -80,7 +88,8 @@ class Classifier(nn.Module):
             self.mean, self.std = normalisation(facts, mean, std, normalize, self.input_shape[0])
             if isinstance(self.model, OnnxModel) and self.model.dtype is torch.uint8 and self.mean:
                 raise SpoofError(f"{self.name} takes uint8 pixels, so it cannot be given normalised ones")
-            names = facts.labels if labels is None else read_labels(labels)
+            self._names = names = facts.labels if labels is None else read_labels(labels)
+            self._has_own_names, self._states_shape = labels is not None, bool(shape or facts.input_shape)
             least, most = facts.batch_sizes
             if max_batch is not None:
                 most = whole_number("max_batch", max_batch, least, most or 2**20)
@@ -92,15 +101,40 @@ class Classifier(nn.Module):
                 batch_sizes=(least, most),
                 activation=facts.activation,
             )
-            self._examine()
-            self.num_classes = self._probe.classes
-            if not (shape or facts.input_shape):
-                self._require_one_size()
-        if names is not None and len(names) != self.num_classes:
-            origin = "there are" if labels is not None else f"pass labels, since {self.name} states"
-            raise SpoofError(f"{origin} {len(names)} labels for the model's {self.num_classes} classes")
-        known = default_labels(self.num_classes, self.input_shape[0]) if names is None else names
-        self.labels = [str(label) for label in known]
+        if probe_now and not self.opaque:
+            self._first_probe()
+
+    @functools.cached_property
+    def _probe(self) -> Probe:
+        return self._first_probe()
+
+    @functools.cached_property
+    def num_classes(self) -> int:
+        return self._probe.classes
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        count = self.num_classes
+        known = default_labels(count, self.input_shape[0]) if self._names is None else self._names
+        return [str(label) for label in known]
+
+    @property
+    def width(self) -> int:
+        """Of a row that its `network` gives."""
+        return self.num_classes + (self.features.width if self.features else 0)
+
+    @property
+    def least_batch(self) -> int:
+        return self._probe.calling.least_batch
+
+    @property
+    def final_checks(self) -> int:
+        """How many images the checks of a run's final images take."""
+        return repeats + TOGETHER if (repeats := repeats_for(self.model, self._probe.draws)) else 0
+
+    @property
+    def is_probed(self) -> bool:
+        return "_probe" in vars(self)
 
     def forward(self, images: Tensor) -> Tensor:
         images = torch.as_tensor(images)
@@ -181,6 +215,9 @@ class Classifier(nn.Module):
             raise SpoofError(
                 f"attacks run the model inside {self!r}, so its own hooks would be missed: hook its .model"
             )
+        if not self.is_probed:
+            self._first_probe()
+            return
         with isolated():
             images = self._probe_images(self.home or self.probed_on)
             if is_unchanged(self.model, images, self._probe):
@@ -195,8 +232,39 @@ class Classifier(nn.Module):
 
     def for_gradients(self) -> "Classifier":
         """As an attack that follows its graph sees it, where even a callable's final softmax shows."""
+        probe = self._probe
         twin = copy.copy(self)
-        twin._probe = dataclasses.replace(self._probe, reading=self._probe.gradient_reading)
+        twin._probe = dataclasses.replace(probe, reading=probe.gradient_reading)
+        return twin
+
+    def with_features(self, names: Sequence[str]) -> "Classifier":
+        """A twin whose `network` gives these outputs or layers after the logits. Make it inside `evaluating(model)`."""
+        if not names:
+            return self
+        twin = copy.copy(self)
+        if isinstance(self.model, OnnxModel):  # its fast paths give one output
+            twin.model = self.model.__call__
+        calling = self._probe.calling
+        images = calling.handed(calling.parts(self._probe_images(self.probed_on)[1:])[0])
+        twin.features = find_features(calling.prepare(twin.model, self.probed_on, torch.float32), names, images)
+        twin.probe_queries += len(images)
+        return twin
+
+    def in_calls_of(self, most: int) -> "Classifier":
+        """A twin that never hands its model more images at once, and so may have to be probed by itself."""
+        least, stated = self._stated.batch_sizes
+        if least > most or (self.is_probed and self._probe.calling.least_batch > most):
+            raise SpoofError(f"{self.name} takes no batch as small as batch_size={most}")
+        if not self.is_probed and most >= PROBE_IMAGES:
+            self._first_probe()
+            self.just_probed = True
+        twin = copy.copy(self)
+        self.just_probed = False
+        twin._stated = self._stated._replace(batch_sizes=(least, min(stated or most, most)))
+        if self.is_probed:
+            calling = self._probe.calling
+            calling = dataclasses.replace(calling, most_batch=min(calling.most_batch or most, most))
+            twin._probe = dataclasses.replace(self._probe, calling=calling)
         return twin
 
     def targets(self, given: Targets = None) -> Tensor:
@@ -212,7 +280,7 @@ class Classifier(nn.Module):
     def network(self, device: torch.device, dtype: torch.dtype = torch.float32, private: bool = False) -> Network:
         """Run it inside `evaluating(classifier.model)`: it may be the user's own module."""
         calling = self._probe.calling
-        return Network(calling.prepare(self.model, device, dtype, private), self.reading, calling)
+        return Network(calling.prepare(self.model, device, dtype, private), self.reading, calling, self.features)
 
     def describe(self) -> dict[str, Any]:
         """All that decides what the classifier computes."""
@@ -237,11 +305,15 @@ class Classifier(nn.Module):
 
     def facts(self) -> Facts:
         """For another `Classifier` of the same model."""
-        return Facts(
-            self.input_shape, self.mean, self.std, self.labels, name=self.name, retraining=self.retraining,
-            outputs=self._probe.kind, output=self._stated.output, activation=self._stated.activation,
-            batch_sizes=self._stated.batch_sizes,
+        stated = self._stated
+        facts = Facts(
+            self.input_shape if self._states_shape else None, self.mean, self.std, self._names, name=self.name,
+            retraining=self.retraining, outputs=stated.outputs, output=stated.output, activation=stated.activation,
+            batch_sizes=stated.batch_sizes, channels=self.input_shape[0],
         )  # fmt: skip
+        if not self.is_probed:
+            return facts
+        return dataclasses.replace(facts, input_shape=self.input_shape, labels=self.labels, outputs=self._probe.kind)
 
     def network_facts(self) -> Facts:
         """For a `Classifier` of its `network`, which returns nothing but logits."""
@@ -284,9 +356,24 @@ class Classifier(nn.Module):
     def _probe_images(self, device: torch.device) -> Tensor:
         return self.normalise(probe_images(self.input_shape).to(device))
 
+    def _first_probe(self) -> Probe:
+        with isolated():
+            self._examine()
+            try:
+                classes, names = self.num_classes, self._names
+                if not self._states_shape:
+                    self._require_one_size()
+                if names is not None and len(names) != classes:
+                    origin = "there are" if self._has_own_names else f"pass labels, since {self.name} states"
+                    raise SpoofError(f"{origin} {len(names)} labels for the model's {classes} classes")
+            except BaseException:
+                del self._probe, self.num_classes  # or a second use would get past the refusal
+                raise
+        return self._probe
+
     def _examine(self) -> None:
         try:
-            self._probe: Probe = examine(self.model, self._probe_images(self.home or CPU), self._stated)
+            self._probe = examine(self.model, self._probe_images(self.home or CPU), self._stated)
         except FailedCall:
             if not (self.pinned and torch.cuda.is_available()):
                 raise
@@ -316,14 +403,19 @@ class Classifier(nn.Module):
 Model = Classifier | Callable[..., Any] | str | os.PathLike[str]
 
 
-def as_classifier(model: Model) -> Classifier:
-    """For the model as it is at this call."""
-    if not isinstance(model, Classifier):
-        return Classifier(model)
-    if not model.just_probed:
-        model.refresh()
-    model.just_probed = False
-    return model
+def as_classifier(model: Model, batch_size: int | None = None) -> Classifier:
+    """For the model as it is at this call. Not even the probes of a plain callable are larger than `batch_size`."""
+    if isinstance(model, Classifier):
+        classifier = model
+    else:
+        classifier = Classifier(model)
+        classifier.just_probed = True
+    if batch_size and classifier.opaque:
+        classifier = classifier.in_calls_of(batch_size)
+    if not (classifier.just_probed and classifier.is_probed):
+        classifier.refresh()
+    classifier.just_probed = False
+    return classifier
 
 
 def classifier_for(model: Model, shape: Sequence[int]) -> Model:

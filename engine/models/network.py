@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import SpoofError
 from .ending import EndingLog, recording
+from .features import Features, watching
 from .modes import converted, is_scripted
 from .outputs import Reading
 from .state import detached
@@ -48,9 +49,11 @@ class Calling:
 
 
 class Network(nn.Module):
-    def __init__(self, model: Callable[..., Any], reading: Reading, calling: Calling) -> None:
+    def __init__(
+        self, model: Callable[..., Any], reading: Reading, calling: Calling, features: Features | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.reading, self.calling = model, reading, calling
+        self.model, self.reading, self.calling, self.features = model, reading, calling, features
         self.scripted = is_scripted(model)
         self.training = False
 
@@ -62,13 +65,21 @@ class Network(nn.Module):
 
     def _score(self, images: Tensor) -> Tensor:
         batch = self.calling.handed(images)
-        if self.reading.skipped:
-            endings = EndingLog()
-            with recording(endings, self.scripted):
-                output = self.model(batch)
-            logits = self.reading.logits(output, batch.shape[0], endings)
+        if self.features:
+            with watching(self.model, self.features.layers) as seen:
+                logits = self.features.joined(*self._call(batch), seen)
         else:
-            logits = self.reading.logits(self.model(batch), batch.shape[0])
+            logits = self._call(batch)[0]
         if self.calling.least_batch > 1:
             logits = logits[: images.shape[0]]
         return logits if logits.device == images.device else logits.to(images.device)
+
+    def _call(self, batch: Tensor) -> tuple[Tensor, Any]:
+        """The logits, and all that the model returned."""
+        if not self.reading.skipped:
+            output = self.model(batch)
+            return self.reading.logits(output, batch.shape[0]), output
+        endings = EndingLog()
+        with recording(endings, self.scripted):
+            output = self.model(batch)
+        return self.reading.logits(output, batch.shape[0], endings), output

@@ -114,6 +114,19 @@ def tables_of(output: Any, count: int) -> dict[Key, Tensor]:
     return tables
 
 
+def rows_in(output: Any, count: int) -> dict[Key, Tensor]:
+    """Each part that has something for each image, in its own shape and on its own device."""
+    rows: dict[Key, Tensor] = {}
+    for key, part in parts_of(output).items():
+        if isinstance(part, np.ndarray) and part.dtype.kind in "fiub":
+            part = torch.tensor(part)
+        if isinstance(part, Tensor) and part.ndim and part.shape[0] == count:
+            rows[key] = part
+        elif (table := _table(part, count)) is not None:
+            rows[key] = table
+    return rows
+
+
 def _table(part: Any, count: int) -> Tensor | None:
     if isinstance(part, list | tuple | float | np.floating):
         part = np.asarray(part)

@@ -32,6 +32,7 @@ from .randomness import Draws, is_stock, repeats_for
 from .repeatable import Checks
 from .state import has_observers, preserved
 
+PROBE_IMAGES = 3
 _NOISE = 1  # its row among the probe images
 _SURELY_SORTED = 5  # scores: fewer may be in order by chance
 

@@ -10,6 +10,7 @@ from .confidence import EXP
 from .identity import comparable
 from .randomness import REPEATS
 
+TOGETHER = 4  # final images that are also scored as one batch
 # As shares of the scores' size. Atomic sums differ in the last bits; dropout and noise differ by far more.
 _SAME_BATCH = 1e-5
 _OTHER_BATCH = 5e-2  # another batch size takes other kernels, and half precision or quantisation magnifies that

@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..display.table import Percent, Row, Seconds, Table
+from ..display.table import Percent, Precise, Row, Seconds, Table
 from ..errors import SpoofError
 from ..evaluate.delta.sifting import SIFTED
 from ..models.identity import computes_the_same
@@ -26,11 +27,11 @@ POOLING_NOTE = "Each class is averaged over its seeds. Medians and means are the
 _MARKS = {"untargeted": "untargeted", "mask": "masked", "screened": "screened", "stopped": "stopped early"}
 _SETTINGS = (
     "attack", "T", "population", "generations", "init", "levels", "stop_at", "objective", "screened", "sieve",
-    "mask", "max_pixels",
+    "mask", "max_pixels", "success", "features", "stop_at_objective",
 )  # fmt: skip
 
 
-def each_result(runs: Runs, untargeted: bool = False) -> Iterator[Result]:
+def each_result(runs: Runs, untargeted: bool = False, load: Callable[[Any], Result] = Result.load) -> Iterator[Result]:
     """Folders are searched to any depth, and read one at a time. A run that is named twice comes once.
 
     Unless `untargeted` runs are taken, they are refused: their figures would be read upside down.
@@ -44,7 +45,7 @@ def each_result(runs: Runs, untargeted: bool = False) -> Iterator[Result]:
         if not found:
             raise SpoofError(f"there is no saved result in or under {entry}")
         for item in found:
-            result = item if isinstance(item, Result) else Result.load(item)
+            result = item if isinstance(item, Result) else load(item)
             if result.untargeted and not untargeted:
                 raise SpoofError("this takes runs that climb to targets, and one of these is untargeted")
             identity = (result.config.get("id") or len(seen), int(result.queries.sum()))
@@ -66,17 +67,21 @@ class RunScores(NamedTuple):
     queries: Tensor
     curve_queries: Tensor  # (S,), for each class
     curve: Tensor  # (N, S)
+    objective_curve: Tensor | None
+    queries_to_success: Tensor  # of the climbs that had a signal. Infinite: never
 
     @classmethod
     def of(cls, result: Result) -> "RunScores":
-        per_step = result.config["population"] / len(result) if "population" in result.config else 1
+        per_step = result.queries_a_step
         silent = result.no_signal
         confidence, success, pcr = (
             column.float().masked_fill(silent, torch.nan) for column in (result.confidence, result.success, result.pcr)
         )
         curve = result.history.confidence.masked_fill(silent[:, None], torch.nan)
         steps = result.history.steps * per_step
-        return cls(result.config, result.targets, confidence, success, pcr, result.queries, steps, curve)
+        first = (result.first_success.double() * per_step).masked_fill(result.first_success < 0, torch.inf)[~silent]
+        curves = (steps, curve, result.objective_history)
+        return cls(result.config, result.targets, confidence, success, pcr, result.queries, *curves, first)
 
 
 @dataclasses.dataclass
@@ -113,11 +118,22 @@ class Group:
         sums[1].index_add_(0, torch.cat(cells), (~rows.isnan()).double())
         return torch.nanmean((sums[0] / sums[1]).unflatten(0, (-1, len(seeds))), 1)
 
-    def curves(self) -> tuple[Tensor, Tensor]:
+    @property
+    def has_objective(self) -> bool:
+        return all(run.objective_curve is not None for run in self.runs)
+
+    def success_curve(self) -> tuple[np.ndarray, np.ndarray]:
+        """Queries for each class, and the share of the climbs that had succeeded by then, as one row."""
+        first = torch.cat([run.queries_to_success for run in self.runs]).sort().values.numpy()
+        queries = np.linspace(0, max(float(run.curve_queries[-1]) for run in self.runs), 251)
+        return queries, np.searchsorted(first, queries, "right")[None] / max(len(first), 1)
+
+    def curves(self, field: str = "curve") -> tuple[Tensor, Tensor]:
         """Queries for each class, and every class's confidence at them. One that reached `stop_at` keeps its last."""
         queries = max((run.curve_queries for run in self.runs), key=lambda steps: float(steps[-1])).double()
         places = [torch.searchsorted(run.curve_queries.double(), queries, right=True) - 1 for run in self.runs]
-        return queries, self.by_class(run.curve[:, at.clamp(min=0)] for run, at in zip(self.runs, places, strict=True))
+        pairs = zip(self.runs, places, strict=True)
+        return queries, self.by_class(getattr(run, field)[:, at.clamp(min=0)] for run, at in pairs)
 
     def metrics(self) -> Row:
         names = ("confidence", "success", "pcr", "queries")
@@ -132,7 +148,10 @@ class Group:
             "median PCR": Percent(pcr.nanquantile(0.5)),
             "mean PCR": Percent(pcr.nanmean()),
             "queries": round(float(queries.mean())),
-        }
+        } | ({"median objective": self._final_objective()} if self.has_objective else {})
+
+    def _final_objective(self) -> Precise:
+        return Precise(self.curves("objective_curve")[1][:, -1].nanquantile(0.5))
 
     def marks(self) -> list[str]:
         """What makes its figures unlike those of a whole black-box run in fp32."""
@@ -204,7 +223,8 @@ def attack_title(config: dict[str, Any]) -> str:
             details.append(f"{config['init']} start")
         if config["levels"] != 256:
             details.append(f"{config['levels']} levels" if config["levels"] else "continuous")
-    details += [f"{name} {config[name]}" for name in ("max_pixels", "stop_at", "objective") if config.get(name)]
+    named = ("max_pixels", "stop_at", "objective", "stop_at_objective", "success")
+    details += [f"{name} {config[name]}" for name in named if config.get(name) is not None]
     details += [mark for name, mark in _MARKS.items() if config.get(name)]
     if config.get("screened") and not config.get("sieve"):
         details.append("in groups")

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +20,19 @@ from ..errors import SpoofError
 from ..logs import logger
 from ..models.classifier import summarise_model
 from ..models.labels import printable, short_name
-from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, writing_to
+from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, is_report, writing_to
 from ..results.result import Result
 from ..results.transfer import Transfer
 from ..run.checkpoint import CHECKPOINT_FILE
 from ..store import check_writable
 from .groups import Group, Pool, attack_title, comparison, each_result
-from .plot import draw_curves, draw_heat_map, moments_of
+from .plot import draw_curves, draw_heat_map, draw_objective, draw_success, moments_of
 
 _GALLERY_A_GROUP = 1_000  # images: runs are added whole until a group has this many
 _GALLERY_BYTES = 60_000_000
 _ALWAYS_EXACT = 50  # a group's first images, if they come in runs no longer than this
 _PAIRS_A_RUN, _MOST_PAIRS = 50, 200
 _MEDIANS = "The medians are of the photographs that were fooled."
-_MARK = b'<meta name="generator" content="spoof-engine">'
 
 Entry = Result | Transfer | str | os.PathLike[str]
 
@@ -69,8 +69,10 @@ def report(
         by_model[group.model].append((group.attack, group))
     page = render(
         "report.html", title=title, groups=groups, tables=tables or [comparison(groups)], settings=_settings(groups),
-        curves=[(model, _chart(draw_curves, lines, model)) for model, lines in by_model.items()],
-        heat_maps=[(group.title, _chart(draw_heat_map, group)) for group in groups],
+        curves=[(model, chart(partial(draw_curves, lines), model)) for model, lines in by_model.items()],
+        success=groups and chart(partial(draw_success, [(group.title, *group.success_curve()) for group in groups])),
+        objectives=[(g.title, chart(partial(draw_objective, [(g.title, g)]))) for g in groups if g.has_objective],
+        heat_maps=[(group.title, chart(partial(draw_heat_map, group))) for group in groups],
         climbs=[(groups[number].title, tiles) for number, tiles in climbs.items()],
         images=fitting, left_out=left_out + len(images) - len(fitting),
         photographs=photographs,
@@ -89,10 +91,8 @@ def checked_report_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
     if path.suffix.lower() not in (".html", ".htm"):
         raise SpoofError(f"the report is a web page, so its name must end in .html, not {path.name}")
     check_writable(path.parent)
-    if path.is_file() and not overwrite:
-        with path.open("rb") as file:
-            if _MARK not in file.read(1024):
-                raise SpoofError(f"{path} exists, and is not a report: choose another file, or ask to overwrite it")
+    if path.is_file() and not (overwrite or is_report(path)):
+        raise SpoofError(f"{path} exists, and is not a report: choose another file, or ask to overwrite it")
     return path
 
 
@@ -164,12 +164,12 @@ def _settings(groups: list[Group]) -> list[str]:
     return list(dict.fromkeys(models + paths))
 
 
-def _chart(draw: Callable[[Any, Axes], Figure], what: Any, title: str | None = None) -> str:
+def chart(draw: Callable[[Axes], Figure], title: str | None = None) -> str:
     """As SVG with real text, so that the browser's fonts serve names in any script."""
     file = io.BytesIO()
     ax = Figure((4.8, 3.3), layout="constrained").add_subplot()
     with rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings(action="ignore"):
         if title:
             ax.set_title(printable(title), fontsize="medium", parse_math=False)
-        draw(what, ax).savefig(file, format="svg", metadata={"Date": None})
+        draw(ax).savefig(file, format="svg", metadata={"Date": None})
     return data_address(file.getvalue(), "svg+xml")

@@ -22,6 +22,7 @@ from ..results.result import Result
 from .groups import Group, Pool, Runs
 
 OneRun = Result | str | os.PathLike[str]
+Line = tuple[str, np.ndarray, np.ndarray]  # a name, queries, and rows: the values, and then any band's two ends
 
 _NAMED_CLASSES = 30  # the most that a heat map has room to name
 _DASHES = ("-", "--", "-.", ":")  # so that lines can be told apart in grey print
@@ -30,6 +31,23 @@ _TILE_INCHES = 1.6
 
 def curves(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
     """The median confidence against queries, in a band from the lower to the upper quartile of the classes."""
+    return draw_curves(_lines_of(runs), ax)
+
+
+def success(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
+    """The share of the climbs that have succeeded, against queries."""
+    return draw_success([(name, *group.success_curve()) for name, group in _lines_of(runs)], ax)
+
+
+def objective(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
+    """As `curves`, for the runs' objective."""
+    lines = _lines_of(runs)
+    if lacking := [name for name, group in lines if not group.has_objective]:
+        raise SpoofError(f"{lacking[0]} has no history of an objective")
+    return draw_objective(lines, ax)
+
+
+def _lines_of(runs: Runs | Mapping[str, Runs]) -> list[tuple[str, Group]]:
     lines: list[tuple[str, Group]] = []
     for name, given in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
         for group in (groups := Pool(given).groups()):
@@ -38,7 +56,7 @@ def curves(runs: Runs | Mapping[str, Runs], ax: Axes | None = None) -> Figure:
             )
             named = own if len(groups) == 1 else f"{name}: {group.title}"
             lines.append((group.title if name is None else named, group))
-    return draw_curves(lines, ax or _new_figure(4.8, 3.2).add_subplot())
+    return lines
 
 
 def heat_map(runs: Runs, ax: Axes | None = None) -> Figure:
@@ -68,27 +86,47 @@ def gallery(result: OneRun, count: int = 20, columns: int = 5, figure: Figure | 
     return _draw_tiles(figure, tiles, columns)
 
 
-def draw_curves(lines: list[tuple[str, Group]], ax: Axes) -> Figure:
+def draw_curves(lines: list[tuple[str, Group]], ax: Axes | None) -> Figure:
+    return _draw_lines([_quartiles(name, group, "curve") for name, group in lines], ax, "Confidence", is_share=True)
+
+
+def draw_objective(lines: list[tuple[str, Group]], ax: Axes | None) -> Figure:
+    quartiles = [_quartiles(name, group, "objective_curve") for name, group in lines]
+    return _draw_lines(quartiles, ax, "Objective", is_share=False)
+
+
+def draw_success(lines: list[Line], ax: Axes | None) -> Figure:
+    return _draw_lines(lines, ax, "Targets fooled", is_share=True)
+
+
+def _quartiles(name: str, group: Group, field: str) -> Line:
+    queries, values = group.curves(field)
+    return name, queries.numpy(), values.nanquantile(values.new_tensor([0.5, 0.25, 0.75]), dim=0).numpy()
+
+
+def _draw_lines(lines: list[Line], ax: Axes | None, what: str, is_share: bool) -> Figure:
     if not lines:
         raise SpoofError("no run was given")
+    ax = ax or _new_figure(4.8, 3.2).add_subplot()
     handles = []
     ends = []
-    for (_, group), dashes in zip(lines, itertools.cycle(_DASHES)):
-        queries, confidence = group.curves()
-        low, median, high = confidence.nanquantile(confidence.new_tensor([0.25, 0.5, 0.75]), dim=0)
-        handles += ax.plot(queries, median, linestyle=dashes)
-        ax.fill_between(queries, low, high, color=handles[-1].get_color(), alpha=0.18, linewidth=0)
+    for (_, queries, (middle, *band)), dashes in zip(lines, itertools.cycle(_DASHES)):
+        handles += ax.plot(queries, middle, linestyle=dashes)
+        if band:
+            ax.fill_between(queries, *band, color=handles[-1].get_color(), alpha=0.18, linewidth=0)
         ends.append(max(float(queries[-1]), 1))
     if max(ends) > 10 * min(ends):
         ax.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(max(min(ends) / 10, 1))))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    ax.set(xlim=(0, max(ends)), ylim=(0, 1.02), xlabel="Queries per class", ylabel="Confidence")
+    ax.set(xlim=(0, max(ends)), xlabel="Queries per class", ylabel=what)
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    if is_share:
+        ax.set_ylim(0, 1.02)
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.spines[["top", "right"]].set_visible(False)
     legend = ax.legend(handles, ["line"] * len(handles), frameon=False, fontsize="small")
-    for text, (label, _) in zip(legend.get_texts(), lines, strict=True):  # given later, a leading _ does not hide it
+    for text, (label, *_) in zip(legend.get_texts(), lines, strict=True):  # given later, a leading _ does not hide it
         text.set_text(_escaped(label))
     return _figure_of(ax)
 

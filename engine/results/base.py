@@ -3,6 +3,7 @@
 import abc
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,12 +33,12 @@ class Saved(abc.ABC):
         self._replace_derived(path, earlier)
 
     @classmethod
-    def _read(cls, folder: str | os.PathLike[str]) -> Contents:
+    def _read(cls, folder: str | os.PathLike[str], hollow: Collection[str] = ()) -> Contents:
         path = Path(folder).expanduser()
         path = path if path.is_file() else path / cls._FILE
         if not path.is_file():
             raise SpoofError(f"there is no saved {cls._KIND} in {folder}: {cls._FILE} is missing")
-        return read_store(path, cls._KIND)
+        return read_store(path, cls._KIND, hollow)
 
     def _replace_derived(self, folder: Path, earlier: list[str]) -> None:
         with writing_to(folder):

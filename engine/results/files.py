@@ -66,6 +66,13 @@ def find_saved(place: str | os.PathLike[str], name: str) -> list[Path]:
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
 
 
+def is_report(path: Path) -> bool:
+    """Whether it is a page that we wrote."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return b'<meta name="generator" content="spoof-engine">' in file.read(1024)
+    return False
+
+
 def own_pictures(folder: Path) -> list[str]:
     """Those that the folder's last save wrote, by its own record."""
     written = set(_read_config(folder).get(LISTED_PICTURES, ()))

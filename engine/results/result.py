@@ -1,7 +1,7 @@
 """`Result`: what a run found, one row per target."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..display.photographs import Photographs
 from ..display.pictures import image_names, write_gallery, write_images
-from ..display.summary import Columns, attack_name, fooling_headline, fooling_summary, rows_of, tiles_of
+from ..display.summary import Columns, attack_name, fooling_headline, fooling_summary, rows_of, success_name, tiles_of
 from ..display.table import Row, write_csv
 from ..errors import SpoofError
 from ..integers import whole_number
-from ..kernels.climb.draw import make_streams
+from ..kernels.climb.draw import Streams, make_streams
 from ..kernels.elites.genomes import Genomes
 from ..models.confidence import confidence_in
 from ..pixel_budget import PixelBudget
@@ -53,12 +53,28 @@ class Result(ScoredImages):
 
     @property
     def success(self) -> Tensor:
-        return succeeds(self.predicted, self.targets, not self.untargeted)
+        """By the run's own test, if it had one."""
+        return self.extras.get("success", succeeds(self.predicted, self.targets, not self.untargeted))
+
+    @property
+    def objective(self) -> Tensor | None:
+        """Its final value, if the run had one."""
+        return self.extras.get("objective")
+
+    @property
+    def objective_history(self) -> Tensor | None:
+        """Its values at `history.steps`, N×S."""
+        return self.extras.get("objective_history")
 
     @property
     def untargeted(self) -> bool:
         """Whether `targets` are labels, which the attack was to leave. `confidence` is then what remains in them."""
         return bool(self.config.get("untargeted"))
+
+    @property
+    def natural_labels(self) -> list[str]:
+        """Without a retrained model's fooling class."""
+        return self.labels[:-1] if self.config["model"].get("retrained") else self.labels
 
     @property
     def pixels(self) -> Tensor:
@@ -95,14 +111,28 @@ class Result(ScoredImages):
             raise SpoofError(f"only SPOOF climbs can be replayed; this is {self.config['attack']}")
         step = whole_number("step", step, 0, self.config["T"])
         rows = range(len(self)) if rows is None else [whole_number("a row", row, 0, len(self) - 1) for row in rows]
-        streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
         start = self.extras["start"].expand_as(self.images)
         budget = PixelBudget(self.config["max_pixels"], start) if "max_pixels" in self.config else None
+        return self.climb_log.replay_(unpack(start[list(rows)]).contiguous(), self._streams, step, rows, budget)
+
+    def pixels_at(self, steps: Tensor) -> Tensor:
+        """How many locations of each SPOOF climb differed from the start, at its row of `steps`, N×K."""
+        return self.climb_log.pixels_at(steps, self.extras["start"], self._streams, self.config.get("max_pixels"))
+
+    @property
+    def climb_log(self) -> ClimbLog:
         steps = self.extras["log_steps"]
-        log = ClimbLog(steps, self.extras["log_offsets"], self.extras.get("log_effective_steps", steps))
-        return log.replay_(
-            unpack(start[list(rows)]).contiguous(), streams.within(self.extras.get("mask")), step, rows, budget
-        )
+        return ClimbLog(steps, self.extras["log_offsets"], self.extras.get("log_effective_steps", steps))
+
+    @property
+    def queries_a_step(self) -> float:
+        """For each target. A generation of MAP-Elites is shared by its cells."""
+        return self.config["population"] / len(self) if "population" in self.config else 1
+
+    @property
+    def _streams(self) -> Streams:
+        streams = make_streams(self.images.shape[1:], self.targets, self.config["seed"], self.config["levels"])
+        return streams.within(self.extras.get("mask"))
 
     def summary(self, rows: int = 20) -> str:
         """The model, the path that ran, a table of the first `rows` targets, and the paper's metrics."""
@@ -119,14 +149,26 @@ class Result(ScoredImages):
     def tiles(self, count: int) -> list[dict[str, Any]]:
         """The first images with their captions. A photograph has the clean one on its left."""
         photographs = self.photographs
-        return photographs.tiles(count) if photographs else tiles_of(self.images[:count], self.rows(), self.labels)
+        if photographs:
+            return photographs.tiles(count)
+        return tiles_of(self.images[:count], self.rows(), self.labels, success_name(self.config))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
-        tensors, notes = cls._read(folder)
+        return cls._built(folder, *cls._read(folder), unpack)
+
+    @classmethod
+    def load_figures(cls, folder: str | os.PathLike[str]) -> "Result":
+        """Far sooner and smaller than `load`, since its `images` have a shape and no pixels."""
+        return cls._built(folder, *cls._read(folder, hollow=["images"]), lambda images: images)
+
+    @classmethod
+    def _built(
+        cls, folder: object, tensors: dict[str, Tensor], notes: dict[str, Any], decode: Callable[[Tensor], Tensor]
+    ) -> "Result":
         try:
             return cls(
-                images=unpack(tensors["images"]),
+                images=decode(tensors["images"]),
                 history=History(*(tensors[f"history.{name}"] for name in History._fields)),
                 labels=notes["labels"],
                 config=notes["config"],
@@ -150,10 +192,12 @@ class Result(ScoredImages):
         if not has_derived_files(folder, self.targets.tolist(), self.labels, self.config):
             self._replace_derived(folder, self._derived_in(folder))
 
-    def __repr__(self) -> str:
+    def headline(self) -> str:
         photographs = self.photographs
-        headline = photographs.headline() if photographs else fooling_headline(self._columns())
-        return f"<Result of {attack_name(self.config)} on {self.config['model']['name']}: {headline}>"
+        return photographs.headline() if photographs else fooling_headline(self._columns())
+
+    def __repr__(self) -> str:
+        return f"<Result of {attack_name(self.config)} on {self.config['model']['name']}: {self.headline()}>"
 
     def _repr_html_(self) -> str:
         from ..display.html import render
@@ -165,6 +209,8 @@ class Result(ScoredImages):
         columns = {"target": self.targets} | {name: getattr(self, name) for name in _COLUMNS}
         screened = self.targets.new_full((len(self),), bool(self.config.get("screened"))).bool()
         columns |= {"screened": screened, "no_signal": self.no_signal}
+        if self.objective is not None:
+            columns["objective"] = self.objective
         if "photographs" in self.config:
             columns |= {"pixels": self.pixels, "needed_no_attack": self.needed_no_attack}
         return columns

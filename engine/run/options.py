@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, cast
 
 from ..errors import SpoofError
-from ..integers import whole_number
+from ..integers import MAX_SEED, whole_number
 
 if TYPE_CHECKING:
     import os
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from .checkpoint import Checkpoint
+    from .series import Series
 
 Metrics = dict[str, float]
 
@@ -42,14 +43,22 @@ class RunOptions(StudyOptions, total=False):
     callback_every: Annotated[float, Option(1.0)]
 
 
-OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in RunOptions.__annotations__.items()}
+class FoolingOptions(RunOptions, total=False):
+    max_queries: Annotated[int | None, Option()]
+    series: Annotated["Series | None", Option()]  # from `run_seeds`
 
 
-def with_defaults(given: Mapping[str, object], caller: str, taken: type = RunOptions) -> RunOptions:
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in FoolingOptions.__annotations__.items()}
+
+
+def with_defaults(given: Mapping[str, object], caller: str, taken: type = RunOptions) -> FoolingOptions:
     """Every option, from those of `taken` that this caller was given."""
     if unknown := given.keys() - taken.__annotations__.keys():
-        raise SpoofError(f"{caller} has no option {', '.join(sorted(unknown))}")
-    options = cast(RunOptions, {name: given.get(name, option.default) for name, option in OPTIONS.items()})
+        hint = ": for several seeds, call engine.run_seeds" if "seeds" in unknown else ""
+        raise SpoofError(f"{caller} has no option {', '.join(sorted(unknown))}{hint}")
+    options = cast(FoolingOptions, {name: given.get(name, option.default) for name, option in OPTIONS.items()})
     if options["batch_size"] is not None:
         options["batch_size"] = whole_number("batch_size", options["batch_size"], 1, 2**20)
+    if options["max_queries"] is not None:
+        options["max_queries"] = whole_number("max_queries", options["max_queries"], 1, MAX_SEED)
     return options

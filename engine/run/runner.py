@@ -19,10 +19,13 @@ from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
 from ..models.state import preserved
 from .checkpoint import Checkpoint, Saved
+from .meter import CapReached, Meter
 from .monitor import Monitor
-from .options import RunOptions
+from .options import FoolingOptions
+from .paid import is_paid, metered
 from .record import environment
 from .search import Search
+from .series import Series
 from .signals import HeldSignals
 from .workers import Workers
 
@@ -31,10 +34,15 @@ from .workers import Workers
 class Run:
     classifier: Classifier
     device: torch.device
-    options: RunOptions
+    options: FoolingOptions
     workers: Workers
     checkpoint: Checkpoint | None  # only the first worker has it
     began: float
+    series: Series
+
+    @property
+    def meter(self) -> Meter | None:
+        return self.classifier.model if isinstance(self.classifier.model, Meter) else None
 
     def perform[Outcome](self, search: Search[Outcome]) -> Outcome:
         """Run the search to its end, or until it is stopped, losing no work on the way."""
@@ -49,7 +57,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def open_run(model: Model, options: RunOptions) -> Iterator[Run]:
+def open_run(model: Model, options: FoolingOptions) -> Iterator[Run]:
     began = time.perf_counter()
     device = resolve_device(options["device"])
     folder = options["checkpoint"]
@@ -63,17 +71,25 @@ def open_run(model: Model, options: RunOptions) -> Iterator[Run]:
         scope.enter_context(isolated())
         if device.type == "cuda":
             scope.enter_context(torch.cuda.device(device))
-        classifier = as_classifier(model)
+        series = options["series"] or Series()
+        checkpoint = folder if folder is None or isinstance(folder, Checkpoint) else Checkpoint(folder)
+        if is_paid(options, series, checkpoint):
+            if checkpoint:
+                scope.enter_context(checkpoint)  # its lock keeps a second run from spending too
+            classifier = scope.enter_context(metered(model, options, device, series, checkpoint))
+        else:
+            classifier = series.classifier or as_classifier(model, options["batch_size"])
+        if series.classifier:
+            classifier.probe_queries = 0  # the first run has counted them
+        series.classifier = classifier
         device = device_for(classifier, options["device"])
         workers = Workers(options["distributed"], device)
-        checkpoint = None
-        if folder is not None and workers.leads:
-            checkpoint = scope.enter_context(folder if isinstance(folder, Checkpoint) else Checkpoint(folder))
+        checkpoint = scope.enter_context(checkpoint) if checkpoint and workers.leads else None
         scope.enter_context(preserved(classifier.model))
         scope.enter_context(evaluating(classifier.model))
         scope.enter_context(arithmetic(device, tf32=options["precision"] == "tf32"))
         try:
-            yield Run(classifier, device, options, workers, checkpoint, began)
+            yield Run(classifier, device, options, workers, checkpoint, began, series)
         except torch.OutOfMemoryError as error:
             if hasattr(error, "result"):
                 raise
@@ -95,6 +111,7 @@ class _Supervisor[Outcome]:
         self._earlier_timings = earlier.get("timings", {})
         self._ready = clock(run.device)
         self._searched: float | None = None
+        self._is_spent = False
 
     def supervise(self) -> Outcome:
         search = self._search
@@ -111,7 +128,7 @@ class _Supervisor[Outcome]:
             logger.warning("Interrupted: the result holds only the work done so far.")
             cause = "signal"
         elif stopped:
-            cause = "callback"
+            cause = "max_queries" if self._is_spent else "callback"
         with self._rescuing():
             return search.result(self._record(cause), alone=False)
 
@@ -129,6 +146,7 @@ class _Supervisor[Outcome]:
                 if stop if run.workers.count == 1 else search.agree(stop):
                     stopped = not search.is_finished()
                     break
+            stopped |= self._is_spent
             self._searched = clock(run.device)
             self._save(finished=not stopped)
             monitor.look(last=True)
@@ -138,6 +156,9 @@ class _Supervisor[Outcome]:
         while True:
             try:
                 yield from self._search.advance()
+                return
+            except CapReached:
+                self._is_spent = True
                 return
             except torch.OutOfMemoryError:
                 if not self._search.recover():

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from ..evaluate.job import Job
 from ..models.randomness import Draws, is_stock, repeats_for
-from ..models.repeatable import Checks
+from ..models.repeatable import TOGETHER, Checks
 
-_TOGETHER = 4  # final images that are also scored as one batch
 _GPU_SAMPLE = 32
 
 
@@ -33,7 +32,7 @@ def checked_verdicts(job: Job, images: Tensor) -> Tensor:
     rows = _spread(len(images), repeats)
     checks.require_repeatable(images[rows], logits[rows], repeats)
     if len(images) > 1:
-        rows = _spread(len(images), _TOGETHER)
+        rows = _spread(len(images), TOGETHER)
         checks.require_independent(images[rows], logits[rows], checks.score(images[rows]))
     job.model.probe_queries += checks.queries
     return logits

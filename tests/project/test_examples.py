@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from networks import small_cnn
 
 import engine
 
@@ -57,3 +58,20 @@ def test_another_librarys_attack_is_scored_as_differences(run, pretrained):
     assert names["fast"].incremental_share > 0.8
     images = torch.from_numpy(names["adversarial"])
     torch.testing.assert_close(names["fast"](images), names["model"](images), atol=1e-3, rtol=0)
+
+
+def test_the_input_defence_ends_in_a_comparison(run):
+    comparison = run("examples/input_defence.py")["comparison"]
+    assert list(comparison.differences) == [("defended", "lenet")]
+    assert comparison.verdicts()[0] in Path("comparison/comparison.html").read_text()
+
+
+@pytest.mark.hub
+def test_zero_shot_clip_tells_colours_and_ends_in_a_comparison(pretrained):
+    pytest.importorskip("open_clip")
+    pretrained("timm/resnet18.a1_in1k")  # skips with no network
+    example = runpy.run_path(str(ROOT / "examples" / "zero_shot_clip.py"))
+    colours = torch.eye(3)[..., None, None].expand(3, 3, 224, 224)
+    assert example["zero_shot"](["red wall", "green wall", "blue wall"])(colours).argmax(1).tolist() == [0, 1, 2]
+    small = engine.Classifier(small_cnn(), (3, 12, 10), labels=example["TARGETS"], name="small")
+    assert list(example["compare_with"](small, steps=1, seeds=1).differences) == [("CLIP", "small")]

@@ -96,6 +96,21 @@ def test_the_page_works_in_a_browser_and_names_stay_text(browser, runs, tmp_path
     assert browser.get_log("browser") == []
 
 
+def test_a_comparisons_page_shows_its_curves_and_names_stay_text(browser, runs, tmp_path):
+    engine.compare({HOSTILE_MODEL: runs[:2], HOSTILE[0]: runs[2]}).save(tmp_path)
+    browser.get((tmp_path / "comparison.html").as_uri())
+    assert {HOSTILE_MODEL, HOSTILE[0]} < set(texts(browser, "th"))
+    assert not texts(browser, "#injected, img[src=x]")
+    assert browser.execute_script("return document.querySelector('.chart').naturalWidth") > 0
+    assert browser.get_log("browser") == []
+
+
+def test_the_success_curve_counts_first_successes(runs):
+    queries, shares = engine.plot.success(runs[:2]).axes[0].lines[0].get_data()
+    first = torch.cat([run.first_success for run in runs[:2]])
+    assert shares == pytest.approx([float(((first >= 0) & (first <= spent)).double().mean()) for spent in queries])
+
+
 def test_a_thousand_classes_come_a_page_at_a_time(browser, tmp_path):
     model = engine.Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 1000)), (3, 4, 4))
     runs = [engine.spoof(model, 5, seed=seed, backend="eager") for seed in range(2)]

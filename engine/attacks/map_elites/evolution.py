@@ -1,6 +1,6 @@
 """MAP-Elites (Nguyen, Yosinski and Clune): one cell per target, each holding the best image so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,7 +16,7 @@ from ...integers import MAX_SEED, ceil_div, whole_number
 from ...kernels.climb.draw import Streams, draw
 from ...kernels.climb.odds import target_odds
 from ...kernels.philox import PARENT_STREAM
-from ...models.classifier import Model
+from ...models.classifier import Classifier, Model
 from ...models.confidence import EXP, SIGMOID, SOFTMAX, stated_odds
 from ...models.labels import Targets
 from ...pixels import cast_values, changed_share, unpack
@@ -25,7 +25,7 @@ from ...run.attack import Attack
 from ...run.checkpoint import Saved
 from ...run.memory import check_memory
 from ...run.monitor import Status
-from ...run.options import RunOptions, with_defaults
+from ...run.options import FoolingOptions, with_defaults
 from ...run.runner import Run, open_run
 from ..goal import Objective, make_goal
 from .archive import Archive
@@ -67,11 +67,14 @@ class Sizes(NamedTuple):
     device: torch.device
 
 
-class EvolutionOptions(RunOptions, total=False):
+class EvolutionOptions(FoolingOptions, total=False):
     targets: Targets
     seed: int
-    stop_at: float | None
+    stop_at: float | str | None
     objective: Objective | None
+    stop_at_objective: float | None
+    success: Objective | None
+    features: Sequence[str] | str | None
 
 
 def evolve(
@@ -82,25 +85,31 @@ def evolve(
     population = whole_number("population", population, 1, MAX_POPULATION)
     budget = whole_number("generations", generations, 1)
     seed = whole_number("seed", options.get("seed", 0), 0, MAX_SEED)
-    goal = make_goal(options.get("objective"), options.get("stop_at"))
+    goal = make_goal(
+        options.get("objective"), options.get("stop_at"), options.get("success"), options.get("features"),
+        options.get("stop_at_objective"),
+    )  # fmt: skip
     with open_run(model, shared) as run:
-        classifier = run.classifier
+        classifier = run.classifier.with_features(goal.feature_names)
         cells = classifier.targets(options.get("targets"))
         if len(cells.unique()) < len(cells):
             raise SpoofError("a target is repeated, but MAP-Elites has one cell for each")
-        check_memory(len(cells), classifier.input_shape, classifier.num_classes, population)
+        check_memory(len(cells), classifier.input_shape, classifier.width, population)
         sizes = Sizes(classifier.input_shape, len(cells), population, seed, run.device)
         config = {"attack": attack, "population": population, "generations": budget, "seed": seed} | goal.settings()
-        archive = Archive(cells.to(run.device), classifier.num_classes, goal._replace(activation=classifier.activation))
-        return run.perform(Evolution(run, make_encoding(sizes), archive, sizes, config))
+        archive = Archive(cells.to(run.device), classifier.width, goal.on(classifier))
+        return run.perform(Evolution(run, classifier, make_encoding(sizes), archive, sizes, config))
 
 
 class Evolution(Attack[ImageEvaluator, Result]):
     budget_name = "generations"
 
-    def __init__(self, run: Run, encoding: Encoding, archive: Archive, sizes: Sizes, config: dict[str, Any]) -> None:
+    def __init__(
+        self, run: Run, classifier: Classifier, encoding: Encoding, archive: Archive, sizes: Sizes,
+        config: dict[str, Any],
+    ) -> None:  # fmt: skip
         share = ceil_div(sizes.population, run.workers.count)
-        model = PlacedModel(run.classifier, run.device)
+        model = PlacedModel(classifier, run.device)
         job = Job(model, share, config["generations"], run.options["batch_size"], speculation=1, whole_images=True)
         super().__init__(run, IMAGES, job, config, archive.goal.identity(run, archive.targets))
         self._encoding, self._archive, self._sizes = encoding, archive, sizes
@@ -110,6 +119,7 @@ class Evolution(Attack[ImageEvaluator, Result]):
         self._logits = archive.logits.new_zeros(share, archive.logits.shape[1])
         self._scored = 0  # children of the generation under way
         self._selecting = False
+        self.rows, self.first_round = sizes.cells, sizes.population
 
     def advance(self) -> Iterator[None]:
         archive, own, population = self._archive, self._own, self._sizes.population
@@ -163,25 +173,25 @@ class Evolution(Attack[ImageEvaluator, Result]):
         archive, cells = self._archive, self._sizes.cells
         images = unpack(self._encoding.levels())
         founders = archive.founders.cpu()
-        logits = self.final_logits(images, alone)
+        final = archive.goal.verdicts(self.final_logits(images, alone), archive.targets.cpu(), self._sizes.device)
         pcr = changed_share(images, self._encoding.founder_levels(founders.clamp(min=0))).where(founders >= 0, 0)
         total = archive.generation * self._sizes.population
         queries = total // cells + (torch.arange(cells, device="cpu") < total % cells)
-        figures = (archive.first_success.cpu(), pcr, archive.accepted.cpu(), queries, archive.history(logits))
-        extras = self._encoding.extras()
-        return Result(images, archive.targets.cpu(), logits, *figures, self.classifier.labels, config, extras)
+        history, objective = archive.history(final)
+        figures = (archive.first_success.cpu(), pcr, archive.accepted.cpu(), queries, history)
+        extras = self._encoding.extras() | final.extras
+        extras |= {"objective_history": objective} if archive.goal.objective else {}
+        return Result(images, archive.targets.cpu(), final.logits, *figures, self.classifier.labels, config, extras)
 
-    def _fitness(self, logits: Tensor) -> Tensor:
+    def _fitness(self, outputs: Tensor) -> Tensor:
         """Each child's score for each cell."""
-        targets = self._archive.targets
-        if objective := self._archive.goal.objective:
-            scores = [torch.as_tensor(objective(logits, target.expand(len(logits)))) for target in targets]
-            if scores[0].shape != (len(logits),):
-                raise SpoofError(f"objective must give one score an image, not {tuple(scores[0].shape)}")
-            return torch.stack(scores, 1).to(logits.device, torch.float64)
+        targets, goal = self._archive.targets, self._archive.goal
+        if goal.objective:
+            return torch.stack([goal.objective_of(outputs, target.expand(len(outputs))) for target in targets], 1)
+        logits = goal.logits_in(outputs)
         # The log-confidence. The top class's comes from its log-odds, so that it does not saturate.
         own = logits[:, targets].double()
-        activation = self._archive.goal.activation
+        activation = goal.activation
         if activation == SIGMOID:
             return logsigmoid(own).contiguous()
         peak, top = logits.max(1)

@@ -36,6 +36,8 @@ def algorithm_1(wave: Wave, model: PlainModel) -> Iterator[int]:
             x[:], state.best[:] = candidate, score
             state.odds[:] = state.trace_odds[:, t] = odds
             state.trace_mark[:, t] = ACCEPTED_ON_TOP if top else ACCEPTED
+            if wave.goal.objective:
+                wave.trace_objective[:, t] = score
         state.step.add_(1)
         yield 1
 
@@ -47,9 +49,9 @@ def make_step(wave: Wave, evaluator: EditEvaluator, depth: int) -> Callable[[], 
         index, value = wave.propose(depth)
         return index, value, evaluator.sifted_query(index, value)
 
-    if wave.goal.objective is None:
+    if not wave.goal.calls_the_user:
         return Replay(lambda: evaluator.commit(wave.judge(*score())), evaluator)
-    # An objective may keep state in Python, so it stays outside the graph and is called at every step.
+    # The user's function may keep state in Python, so it stays outside the graph and is called at every step.
     scored = Replay(score, evaluator)
     return lambda: evaluator.commit(wave.judge(*(tensor.clone() for tensor in scored())))
 

@@ -47,7 +47,7 @@ class SpoofSearch:
         *,
         init: str | Tensor = "black",
         levels: int | None = 256,
-        stop_at: float | None = None,
+        stop_at: float | str | None = None,
         outputs: str = "auto",
         labels: Labels | None = None,
         device: str | torch.device | None = None,
@@ -143,10 +143,10 @@ class SpoofSearch:
             "timings": {"setup": 0.0, "search": self._notes["seconds"]},
             **environment(self._best.device),
         }
-        result = state.result(self._logits.clone(), self._notes["labels"] or default_labels(classes, shape[0]), config)
+        labels = self._notes["labels"] or default_labels(classes, shape[0])
+        told = self._best.cpu().clone() if self._notes["told"][1] else None
+        result = state.result(self._logits.clone(), labels, config, told)
         result.images = result.images.clone()  # the search's own go on changing
-        if self._notes["told"][1]:
-            result.extras["objective"] = self._best.cpu().clone()
         return result
 
     def save(self, file: str | os.PathLike[str]) -> None:
@@ -184,6 +184,8 @@ class SpoofSearch:
             # 0.2.0 saved the odds of probabilities that it had divided by their sum.
             afresh = wave.goal.activation == EXP and not self._notes["told"][1]
             wave.begin(score if afresh else self._best[wave.rows], odds, top)
+            if self._notes["told"][1]:
+                wave.start_objective = self._best[wave.rows]
 
     def _settle(self) -> None:
         """Record the wave, and go on in a new wave. A lent buffer stays as it is."""

@@ -1,8 +1,9 @@
 """`engine.spoof`: which climbs advance next, on which worker. The climb itself is in algorithm.py."""
 
+import bisect
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -26,7 +27,7 @@ from ...run.attack import Attack
 from ...run.checkpoint import Saved
 from ...run.memory import check_memory
 from ...run.monitor import Status
-from ...run.options import RunOptions, with_defaults
+from ...run.options import FoolingOptions, with_defaults
 from ...run.runner import Run, open_run
 from ...run.workers import Message
 from ...store import digest_of
@@ -35,7 +36,7 @@ from .algorithm import algorithm_1, climb
 from .grouped import grouped_climb
 from .sieve import Sieve, sieved_climb
 from .start import start_images
-from .state import SpoofState
+from .state import SLICE, SpoofState
 from .task import make_task, read_mask
 from .trading import trading_climb
 from .wave import Wave
@@ -59,17 +60,18 @@ def spoof(
     levels: int | None = 256,
     stop_at: float | str | None = None,
     objective: Objective | None = None,
+    stop_at_objective: float | None = None,
+    success: Objective | None = None,
+    features: Sequence[str] | str | None = None,
     speculation: int | None = None,
     screen: bool | str = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[FoolingOptions],
 ) -> Result:
     """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
     budget = whole_number("T", T, 1)
     labels = None if labels is False else labels
-    at_success = isinstance(stop_at, str) and stop_at == "success"
-    goal = make_goal(objective, None if at_success else stop_at)
-    goal = goal._replace(untargeted=labels is not None, stops_at_success=at_success)
-    shared = with_defaults(options, "spoof")
+    goal = make_goal(objective, stop_at, success, features, stop_at_objective)._replace(untargeted=labels is not None)
+    shared = with_defaults(options, "spoof", FoolingOptions)
     if screen not in (None, False, True, "sieve", "groups"):
         raise SpoofError(f'screen must be False, True or "groups", not {screen!r}')
     sieved = screen in (True, "sieve")
@@ -82,15 +84,17 @@ def spoof(
             raise SpoofError(f"speculation={speculation} needs a batch_size at least as large")
     with open_run(model, shared) as run:
         classifier, shape = run.classifier, run.classifier.input_shape
-        task = make_task(classifier, init, targets, labels, bool(max_pixels) or at_success or mask is not None)
-        check_memory(len(task.classes), shape, classifier.num_classes)
+        is_limited = bool(max_pixels) or goal.stops_at_success or mask is not None
+        task = make_task(classifier, init, targets, labels, is_limited)
+        classifier = classifier.with_features(goal.feature_names)
+        check_memory(len(task.classes), shape, classifier.width)
         mask = read_mask(mask, shape, len(task.classes))
         streams = make_streams(shape, task.classes, seed, levels).within(mask)
-        goal = goal._replace(activation=classifier.activation)
+        goal = goal.on(classifier)
         state = SpoofState(streams, start_images(task.init, shape, streams), goal, run.device, sieved, max_pixels)
         rows = ceil_div(len(streams.targets), run.workers.count)
         placed = PlacedModel(classifier, run.device)
-        is_unusual = bool(objective or goal.untargeted or max_pixels)
+        is_unusual = bool(goal.calls_the_user or goal.untargeted or max_pixels)
         job = Job(placed, rows, budget, shared["batch_size"], speculation, has_objective=is_unusual)
         config = {"attack": "spoof", "T": budget, "screened": bool(screen), **state.settings(task.init)}
         limits = {
@@ -126,6 +130,7 @@ class SpoofAttack(Attack[Climber, Result]):
         }
         super().__init__(run, table, job, config, state.goal.identity(run, state.streams.targets) | start)
         self._state, self._names, self._mask = state, names, mask
+        self.rows = len(state.steps)
         self._wave: Wave | None = None
         self._wave_size = 0
         self._sieved = "sieve" in config
@@ -144,7 +149,7 @@ class SpoofAttack(Attack[Climber, Result]):
         self._wave_size = evaluator.wave_size
         if self._sieved and isinstance(evaluator, EditEvaluator):
             self._sieve = self._sieve_for(evaluator)
-        while wave := self._state.next_wave(self.budget, evaluator.wave_size, self._mine):
+        while wave := self._state.next_wave(self._affordable_step(), evaluator.wave_size, self._mine):
             for count in _climb(wave, evaluator, self._sieve):
                 self._wave = wave
                 self._state.count_calls(count)
@@ -172,7 +177,7 @@ class SpoofAttack(Attack[Climber, Result]):
                 odds[live["wave_rows"]] = live["wave_odds"]
         goal = self._state.goal
         remaining = (self.budget - steps)[~(odds >= goal.stop_odds)]
-        return Status(int(steps.sum()), int(remaining.sum()), None if goal.stops_at_success else goal.confidence(odds))
+        return Status(int(steps.sum()), int(remaining.sum()), None if goal.hides_odds else goal.confidence(odds))
 
     def state(self) -> tuple[dict[str, Tensor], int]:
         # A half-done slice is done again on resuming, which keeps every rounding. Paid queries are kept.
@@ -203,6 +208,21 @@ class SpoofAttack(Attack[Climber, Result]):
         if self._mask is not None:
             result.extras["mask"] = self._mask
         return result
+
+    def rescored(self) -> int:
+        """The start of each slice, of which a meter remembers all but the first."""
+        steps = self._state.steps[self._state.unfinished(self.budget)]
+        return int((steps == 0).sum() if self.run.meter else (ceil_div(self.budget, SLICE) - steps // SLICE).sum())
+
+    def _affordable_step(self) -> int:
+        """Under a cap, all climbs go as far as half of what is left takes them, since failures may cost the rest."""
+        steps = self._state.steps[self._state.unfinished(self.budget)]
+        if not (self.run.meter and len(steps)):
+            return self.budget
+        room = (self.run.meter.room - self.rescored()) / 2
+        ends = range(int(steps.min()) + 1, self.budget + 1)
+        affordable = bisect.bisect_right(ends, room, key=lambda end: int((end - steps).clamp(min=0).sum()))
+        return ends[max(affordable - 1, 0)]
 
     def _sieve_for(self, evaluator: EditEvaluator) -> Sieve | None:
         job = self.scoring.job

@@ -73,6 +73,8 @@ def _try_groups(
         assert wave.effective_steps is not None
         wave.effective_steps[entries] = state.step[rows[member]].int()
         state.trace_odds[entries] = odds[member].float()
+        if wave.goal.objective:
+            wave.trace_objective[entries] = score.detach()[member].float()
         state.trace_mark[entries] = torch.where(top[member], ACCEPTED_ON_TOP, ACCEPTED).to(torch.int8)
     return rise
 

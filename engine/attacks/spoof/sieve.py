@@ -102,6 +102,7 @@ class Shortlist(Wave):
         row, place = ours.trace_mark.nonzero(as_tuple=True)
         theirs.trace_mark[row, self._moments[row, place]] = ours.trace_mark[row, place]
         theirs.trace_odds[row, self._moments[row, place]] = ours.trace_odds[row, place]
+        self._wave.trace_objective[row, self._moments[row, place]] = self.trace_objective[row, place]
         decided = (self._moments.gather(1, (ours.step - 1).clamp(min=0)[:, None])[:, 0] + 1) * (ours.step > 0)
         theirs.step.copy_(self._wave.steps.start + decided.maximum(decided.new_tensor(self._reached)))
         scored = int(self._scored)

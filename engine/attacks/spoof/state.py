@@ -11,10 +11,8 @@ from torch import Tensor
 from ...integers import MAX_STEPS
 from ...kernels.climb.advance import ACCEPTED_ON_TOP
 from ...kernels.climb.draw import Streams
-from ...models.confidence import confidence_in
 from ...pixel_budget import PixelBudget
 from ...pixels import changed_share, unpack
-from ...results.base import predicted_by, succeeds
 from ...results.climb_log import ClimbLog
 from ...results.result import History, Result
 from ..goal import HISTORY_POINTS, Goal
@@ -24,7 +22,7 @@ from .wave import Wave
 SLICE = 1024  # steps between fresh scores of the current image
 
 # An accepted proposal: the step that drew it, and the step from which it holds. Step 0 is the start image.
-ENTRY = np.dtype([("row", "i4"), ("drawn", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?")])
+ENTRY = np.dtype([("row", "i4"), ("drawn", "i4"), ("step", "i4"), ("odds", "f4"), ("top", "?"), ("objective", "f4")])
 Entries = np.ndarray[Any, Any]
 
 
@@ -87,7 +85,7 @@ class SpoofState:
 
     def current_images(self) -> Tensor:
         if self._unapplied:
-            log = _climb_log(np.concatenate(self._unapplied), len(self.steps))
+            log, _ = _climb_log(np.concatenate(self._unapplied), len(self.steps))
             self._unapplied = []
             images = log.replay_(self._images.cpu(), self.streams, MAX_STEPS, budget=self._budget)
             self._images = images.to(self._images.device)
@@ -131,21 +129,25 @@ class SpoofState:
         if "audits" in message:
             self._audits[message["rows"].numpy()] = message["audits"].numpy()
         if len(message["log_row"]) or not self._unapplied:
-            entries = _entries(*(message[f"log_{name}"].numpy() for name in ENTRY.names or ()))
+            given = {"log_objective": torch.tensor(math.nan, device="cpu")} | message
+            entries = _entries(*(given[f"log_{name}"].numpy() for name in ENTRY.names or ()))
             self._log.insert(0, entries)
             self._told += 1
             self._unapplied.append(entries)
 
-    def result(self, logits: Tensor, labels: list[str], config: dict[str, Any]) -> Result:
-        """`logits` are those of the final images."""
+    def result(self, outputs: Tensor, labels: list[str], config: dict[str, Any], told: Tensor | None = None) -> Result:
+        """`outputs` are those of the final images, and `told` their objective, if the caller worked that out."""
         log = np.concatenate(self._log)
         targets = self.streams.targets
         log = log[np.lexsort((log["step"], log["row"]))]
-        logits, images = logits.float().cpu(), self.current_images().cpu()
-        confidence = confidence_in(logits, targets, self.goal.activation)
-        success = succeeds(predicted_by(logits, self.goal.activation), targets, not self.goal.untargeted)
+        images = self.current_images().cpu()
+        logits, confidence, success, extras = self.goal.verdicts(outputs.float().cpu(), targets, self._images.device)
+        extras |= {} if told is None else {"objective": told}
         steps = history_steps(int(self.steps.max()))
         history = History(steps, confidence[:, None].repeat(1, len(steps)), success[:, None].repeat(1, len(steps)))
+        objective = (
+            extras.get("objective", torch.full_like(confidence, math.nan)).float()[:, None].repeat(1, len(steps))
+        )
         first_success = torch.where(success, self.steps, -1)
         for row, climb in enumerate(np.split(log, np.searchsorted(log["row"], np.arange(1, len(targets))))):
             # From its last change on, a climb's image is the final one, whose true scores are in place.
@@ -154,10 +156,15 @@ class SpoofState:
             past = climb[np.searchsorted(climb["step"], known.numpy(), "right") - 1]
             history.confidence[row, : len(past)] = self.goal.confidence(torch.tensor(past["odds"].copy()))
             history.success[row, : len(past)] = torch.tensor(past["top"].copy())
+            objective[row, : len(past)] = torch.tensor(past["objective"].copy())
             if climb["top"].any():
                 first_success[row] = int(climb["step"][climb["top"].argmax()])
-        changes = _climb_log(log, len(targets))
-        extras = {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
+        changes, odds = _climb_log(log, len(targets))
+        extras |= {"start": self.start, "log_steps": changes.steps, "log_offsets": changes.offsets}
+        if not self.goal.hides_odds:
+            extras["log_odds"] = odds
+        if config["objective"]:
+            extras["objective_history"] = objective
         if self._audits.size:
             config["screening"] = findings(self._audits[:, 1], max(int(self.steps.sum()), 1))
         elif config["screened"]:
@@ -179,23 +186,28 @@ def _entries(*columns: Any) -> Entries:
 def _entries_of(wave: Wave) -> Entries:
     rows, marks = wave.rows.numpy(), wave.climbs.trace_mark.cpu().numpy()
     row, moment = marks.nonzero()
-    odds = wave.climbs.trace_odds.cpu().numpy()[row, moment]
+    odds, objective = (trace.cpu().numpy()[row, moment] for trace in (wave.climbs.trace_odds, wave.trace_objective))
     drawn = wave.steps.start + moment + 1
     step = drawn if wave.effective_steps is None else wave.effective_steps.cpu().numpy()[row, moment]
-    entries = _entries(rows[row], drawn, step, odds, marks[row, moment] == ACCEPTED_ON_TOP)
+    entries = _entries(rows[row], drawn, step, odds, marks[row, moment] == ACCEPTED_ON_TOP, objective)
     if wave.steps.start:
         return entries
-    return np.concatenate([_entries(rows, 0, 0, wave.start_odds.cpu().numpy(), wave.start_top.cpu().numpy()), entries])
+    start = (column.cpu().numpy() for column in (wave.start_odds, wave.start_top, wave.start_objective))
+    return np.concatenate([_entries(rows, 0, 0, *start), entries])
 
 
 def _message(rows: Tensor, steps: Tensor, odds: Tensor, log: list[Entries], calls: int) -> dict[str, Tensor]:
     entries = np.concatenate([np.empty(0, ENTRY), *log])
     columns = {f"log_{name}": torch.from_numpy(entries[name].copy()) for name in ENTRY.names or ()}
+    if columns["log_objective"].isnan().all():
+        del columns["log_objective"]
     return {"rows": rows, "steps": steps, "odds": odds, "calls": torch.tensor(calls, device="cpu"), **columns}
 
 
-def _climb_log(entries: Entries, rows: int) -> ClimbLog:
+def _climb_log(entries: Entries, rows: int) -> tuple[ClimbLog, Tensor]:
+    """With the log-odds after each of its changes."""
     changes = entries[entries["step"] > 0]
     changes = changes[np.lexsort((changes["drawn"], changes["row"]))]
     offsets = np.searchsorted(changes["row"], np.arange(rows + 1))
-    return ClimbLog(*(torch.from_numpy(array.copy()) for array in (changes["drawn"], offsets, changes["step"])))
+    log = ClimbLog(*(torch.from_numpy(array.copy()) for array in (changes["drawn"], offsets, changes["step"])))
+    return log, torch.from_numpy(changes["odds"].copy())

@@ -31,6 +31,7 @@ class _Trading(Wave):
         self._wave, self._evaluator, self._budget = wave, evaluator, budget
         images = wave.climbs.images
         self.climbs = wave.climbs._replace(images=images.clone(), end=wave.climbs.step.clone())
+        self.trace_objective = wave.trace_objective
         self._offered = torch.full(images.shape[:2], -1, device=images.device)
         self._calls = 0
 

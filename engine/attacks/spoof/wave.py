@@ -1,20 +1,14 @@
 """A wave: the climbs that advance through one slice of steps together."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import SpoofError
 from ...kernels.climb.advance import Climbs, Kept, Scored, advance_
 from ...kernels.climb.draw import Streams, draw
 from ...kernels.climb.odds import target_odds
-from ...models.confidence import stated_odds
 from ...pixel_budget import PixelBudget
-from ..goal import Goal
-
-OddsKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+from ..goal import Goal, OddsKernel
 
 
 class Wave:
@@ -37,10 +31,12 @@ class Wave:
             trace_odds=torch.zeros((count, len(steps)), dtype=torch.float32, device=device),
             trace_mark=torch.zeros((count, len(steps)), dtype=torch.int8, device=device),
         )
+        self.trace_objective = torch.full_like(self.climbs.trace_odds, torch.nan)  # read where `trace_mark` is set
 
     def begin(self, score: Tensor, odds: Tensor, top: Tensor) -> None:
         """Take the fresh scores of the current images as the ones to beat."""
         self.start_top = top
+        self.start_objective = score.clone() if self.goal.objective else torch.full_like(score, torch.nan)
         self.climbs.best.copy_(score.where(~score.isnan(), -torch.inf))
         self.start_odds = self.climbs.odds.copy_(odds).clone()
         self.climbs.end.masked_fill_(self.start_odds >= self.goal.stop_odds, self.steps.start)
@@ -58,23 +54,15 @@ class Wave:
 
     def judge(self, index: Tensor, value: Tensor, logits: Tensor) -> Kept:
         scored = Scored(index, value, *self.score(logits))
-        return advance_(self.climbs, scored, self.steps.start, self.goal.stop_odds)
+        kept = advance_(self.climbs, scored, self.steps.start, self.goal.stop_odds)
+        if self.goal.objective:
+            moment = (self.climbs.step - self.steps.start - 1).clamp(min=0)
+            self.trace_objective.scatter_(1, moment[:, None], self.climbs.best.float()[:, None])
+        return kept
 
     def score(
         self, logits: Tensor, odds_of: OddsKernel = target_odds, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """What is climbed, the log-odds that `stop_odds` is set against, and whether the attack has succeeded."""
-        targets = self.streams.targets if rows is None else self.streams.targets[rows]
-        climbed, top = self.goal.as_climbed(
-            *stated_odds(logits, targets, *odds_of(logits, targets), self.goal.activation)
-        )
-        odds = climbed.masked_fill(top, torch.inf) if self.goal.stops_at_success else climbed
-        if self.goal.objective is None:
-            return climbed, odds, top
-        count = len(logits)
-        score = torch.as_tensor(self.goal.objective(logits, targets.repeat(count // len(targets))))
-        if score.shape != (count,):
-            raise SpoofError(f"objective must give one score an image, ({count},), not {tuple(score.shape)}")
-        if logits.requires_grad and not score.requires_grad:
-            raise SpoofError("screening follows the objective's gradient, so it must be made of torch operations")
-        return score.to(odds.device, torch.float64).contiguous(), odds, top
+        scores = self.goal.scores(logits, self.streams.targets if rows is None else self.streams.targets[rows], odds_of)
+        return scores.climbed, self.goal.odds_for_stopping(scores), scores.success

@@ -66,7 +66,7 @@ def _generate(
 ) -> Iterator[Result]:
     known = {*inspect.signature(ATTACKS[attack]).parameters, *OPTIONS}
     unknown = options.keys() - known if attack == "spoof" else set()
-    if refused := unknown | options.keys() & {"seed", "checkpoint", "distributed"}:
+    if refused := unknown | options.keys() & {"seed", "checkpoint", "distributed", "max_queries", "series"}:
         raise SpoofError(f"attack_options cannot set {min(refused)}")
     per_seed = len(classifier.targets(options.get("targets")))
     count = max(400, 12 * per_seed) if count is None else whole_number("fooling_images", count, 2, 1_000_000)

@@ -33,7 +33,7 @@ class FirstTransfers:
         for victim, asked in enumerate((waiting[rows] & near[:, None]).T):
             if asked.any():
                 said[asked, victim] = scorers.logits(victim, images[asked]).argmax(1)
-        wrong = said != self._labels[rows, None]
+        wrong = (said != self._labels[rows, None]) & (said != scorers.fooling_class)
         # The source's exact verdict is needed only where something hangs on it.
         counts = near & (wrong.any(1) | (self.fooled_at[rows] == NEVER))
         if not counts.any():

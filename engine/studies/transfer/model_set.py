@@ -37,10 +37,12 @@ class ModelSet:
         given = [as_classifier(model) for model in listed]
         counts = collections.Counter(classifier.name for classifier in given)
         self.names = [f"{c.name} #{n}" if counts[c.name] > 1 else c.name for n, c in enumerate(given, start=1)]
-        named = next((classifier for classifier in given if not is_unnamed(classifier.labels)), given[0])
-        self.labels = named.labels
+        named = next((classifier for classifier in given if not is_unnamed(classifier.natural_labels)), given[0])
+        self.natural_labels = named.natural_labels
+        retrained = [number for number, classifier in enumerate(given) if classifier.retraining]
+        self.labels = [*self.natural_labels, *(given[number].labels[-1] for number in retrained[:1])]
         for name, classifier in zip(self.names, given, strict=True):
-            self.require_same_classes(classifier.labels, f"{named.name} and {name}")
+            self.require_same_classes(classifier.natural_labels, f"{named.name} and {name}")
         self.shape = shape or collections.Counter(c.input_shape for c in given).most_common(1)[0][0]
         self.classifiers = [c if c.input_shape == self.shape else _resized(c, self.shape) for c in given]
         resized = [name for name, c in zip(self.names, given, strict=True) if c.input_shape != self.shape]
@@ -48,12 +50,12 @@ class ModelSet:
             "models": [c.describe() for c in given],
             "model_names": self.names,
             "resized": resized,
-        }
+        } | ({"retrained": retrained} if retrained else {})
 
     def require_same_classes(self, labels: Sequence[str], who: str) -> None:
-        if difference := first_difference(self.labels, labels):
+        if difference := first_difference(self.natural_labels, labels):
             raise SpoofError(f"{who} have different classes: {difference}")
-        if is_unnamed(labels) != is_unnamed(self.labels):
+        if is_unnamed(labels) != is_unnamed(self.natural_labels):
             logger.warning("Of %s, one names no classes: they are taken to be in the same order.", who)
 
     @contextlib.contextmanager
@@ -66,12 +68,13 @@ class ModelSet:
                 scope.enter_context(evaluating(classifier.model))
                 device = device_for(classifier, options["device"])
                 evaluators.append(image_scorer(classifier, device, expected, options["batch_size"]))
-            yield Scorers(self.names, evaluators)
+            yield Scorers(self.names, evaluators, len(self.natural_labels))
 
 
 class Scorers(NamedTuple):
     names: list[str]
     evaluators: list[ImageEvaluator]
+    fooling_class: int  # which only a retrained model has. An image that lands there is caught, and does not fool it
 
     def logits(self, model: int, images: Tensor) -> Tensor:
         """On the CPU."""

@@ -162,7 +162,8 @@ class PhotoStudy(Search[Transfer]):
         images = unpack(levels)
         said = torch.stack([self._scorers.logits(model, images).argmax(1) for model in range(len(self._models.names))])
         labels = labels if self._records.photos.labelled else said[0]
-        yield {"rows": rows, "label": labels, "kept": (said == labels).all(0), "checksum": checksum, "said": said}
+        kept = (said == labels).all(0) & (labels != self._scorers.fooling_class)
+        yield {"rows": rows, "label": labels, "kept": kept, "checksum": checksum, "said": said}
 
     def _scoring_of(self, cell: tuple[int, int], kept: Tensor) -> Scoring[GradientEvaluator]:
         if cell not in self._scoring:

@@ -67,8 +67,8 @@ def transfer(
         raise SpoofError("a transfer study needs at least two models")
     plan = Plan(methods, _sources(sources, model_set.names), limit, seed, folder)
     with open_run(model_set.classifiers[plan.sources[0]], shared) as run:
-        photos = open_photos(cast(PhotoSource, images), model_set.shape, model_set.labels if labelled else None)
-        classes = len(model_set.classifiers[0].natural_labels)
+        photos = open_photos(cast(PhotoSource, images), model_set.shape, model_set.natural_labels if labelled else None)
+        classes = len(model_set.natural_labels)
         records = PhotoRecords(photos, seed, classes, len(methods), len(model_set.names))
         own = min(len(records.kept), limit or len(records.kept)) // run.workers.count + 1
         with model_set.scorers(shared, own * (1 + _CHECKS_A_SOURCE * len(plan.sources) * len(methods))) as scorers:
@@ -127,7 +127,9 @@ def _show_fooling_images(runs: Runs, models: Sequence[Model] | str, options: Run
     with open_run(model_set.classifiers[0], alone) as run, model_set.scorers(options, len(result)) as scorers:
         while result is not None:  # one at a time: each may take 600 MB
             name = f"the run on {result.config['model']['name']}"
-            model_set.require_same_classes(result.labels, f"{model_set.names[0]} and {name}")
+            model_set.require_same_classes(result.natural_labels, f"{model_set.names[0]} and {name}")
+            if (result.targets == scorers.fooling_class).any():
+                raise SpoofError(f"{name} has the fooling class among its targets, and no image there fools a model")
             if result.images.shape[1:] != model_set.shape:
                 raise SpoofError(
                     f"the images of {name} are shaped {tuple(result.images.shape[1:])}, the others {model_set.shape}"
