@@ -1,5 +1,8 @@
 """What a fooling attack raises, what counts as success, and when a target may rest."""
 
+import dis
+import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -131,6 +134,8 @@ class Goal(NamedTuple):
                 if getattr(self, name):
                     value = self._ask(name, outputs, targets.to(run.device)[rows % len(targets)])
                     identity[title] = {"sample": value.double().nan_to_num(0, 0, 0).tolist()}
+            if self.success:
+                identity["the success test's numbers"] = _numbers_in(self.success)
         return identity
 
     def _optional(self) -> tuple[Any, ...]:
@@ -176,3 +181,21 @@ def make_goal(
 
 def _name_of(function: Objective | None) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
+
+
+def _numbers_in(test: Any) -> str:
+    """Those that it holds or names. A test is false on most outputs, so its threshold does not show in a sample."""
+    values = [
+        *getattr(test, "__dict__", {}).values(),
+        *getattr(getattr(test, "__self__", None), "__dict__", {}).values(),
+    ]
+    if isinstance(test, functools.partial):
+        values, test = [*test.args, *test.keywords.values()], test.func
+    if inspect.isfunction(test) or inspect.ismethod(test):
+        named = inspect.getclosurevars(test)
+        values += [*test.__code__.co_consts, *(test.__defaults__ or ())]
+        values += [value for _, value in sorted({**named.globals, **named.nonlocals}.items())]
+        # Python 3.14 keeps small whole numbers in the instructions.
+        values += [step.argval for step in dis.get_instructions(test) if step.opname == "LOAD_SMALL_INT"]
+    scalars = [value for value in values if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()]
+    return ", ".join(sorted({f"{float(value):.4g}" for value in scalars}))

@@ -18,7 +18,7 @@ from ..graph.stored import GraphModel, StoredGraph, encode
 from ..integers import whole_number
 from .confidence import SOFTMAX
 from .features import Features, find_features
-from .identity import Signature, fingerprint_of, signature_of
+from .identity import Signature, fingerprint_of, same_signature, signature_of
 from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
 from .loading import Loaded, load_model
 from .modes import CPU, arithmetic, evaluating, is_scripted, isolated, resolve_device, tensors_of
@@ -230,6 +230,11 @@ class Classifier(nn.Module):
                 f"{self.name} had {self.num_classes} classes, and now has {self._probe.classes}: make a new Classifier"
             )
 
+    def repeats_a_probe(self) -> bool:
+        """Whether the noise among the probe images, asked once more, gets the scores that it got then."""
+        now = self(probe_images(self.input_shape)[1:2])
+        return same_signature(self.signature[1:2], signature_of(now, self.activation))
+
     def for_gradients(self) -> "Classifier":
         """As an attack that follows its graph sees it, where even a callable's final softmax shows."""
         probe = self._probe
@@ -403,13 +408,14 @@ class Classifier(nn.Module):
 Model = Classifier | Callable[..., Any] | str | os.PathLike[str]
 
 
+def unprobed(model: Model) -> Classifier:
+    """Without a call of the model."""
+    return model if isinstance(model, Classifier) else Classifier(model, probe_now=False)
+
+
 def as_classifier(model: Model, batch_size: int | None = None) -> Classifier:
     """For the model as it is at this call. Not even the probes of a plain callable are larger than `batch_size`."""
-    if isinstance(model, Classifier):
-        classifier = model
-    else:
-        classifier = Classifier(model)
-        classifier.just_probed = True
+    classifier = unprobed(model)
     if batch_size and classifier.opaque:
         classifier = classifier.in_calls_of(batch_size)
     if not (classifier.just_probed and classifier.is_probed):

@@ -43,7 +43,8 @@ def find_features(model: Any, names: Sequence[str], images: Tensor) -> Features:
         if name not in outputs and name not in seen:
             known = [*outputs, *layers]
             hints = difflib.get_close_matches(name, known) or known[-6:]
-            advice = f"it has {', '.join(hints)}" if hints else "it shows nothing but its class scores"
+            advice = f"it has {', '.join(hints)}" if hints else "it returns only its class scores"
+            advice += "" if layers else "; a callable, an ONNX file, or any model under max_queries shows no layers"
             raise SpoofError(f"the model has no output or layer named {name!r}: {advice}")
         if name in seen and len(seen[name]) != 1:
             raise SpoofError(f"the layer {name} runs {len(seen[name])} times in a pass: name one that runs once")

@@ -48,8 +48,8 @@ class Attack[E: Evaluator, Outcome: Scored](Search[Outcome]):
         self._model = self.classifier.describe()
         self.budget = config[self.budget_name] if self.budget_name else 0
         self.settings = {name: value for name, value in config.items() if name != self.budget_name} | identity
-        self.settings |= model_settings(self.classifier, self._model) | {"backend": run.options["backend"]}
-        self.settings |= {"precision": run.options["precision"], "counting queries": True if run.meter else None}
+        self.settings |= model_settings(self.classifier, self._model)
+        self.settings |= Route(run.options["backend"], run.options["precision"])._asdict()
 
     @abstractmethod
     def state(self) -> tuple[dict[str, Tensor], int]:
@@ -83,23 +83,20 @@ class Attack[E: Evaluator, Outcome: Scored](Search[Outcome]):
                 self._announce_cost(is_new=not saved.state)
 
     def _announce_cost(self, is_new: bool) -> None:
-        meter, final = self.run.meter, self.rows + self.classifier.final_checks
-        cost = self.status().remaining + self.rescored() + final
+        meter, filled = self.run.meter, self.classifier.least_batch  # at worst, a call is filled up for one image
+        final = filled * (self.rows + self.classifier.final_checks)
+        cost = filled * (self.status().remaining * (self.scoring.job.speculation or 1) + self.rescored()) + final
         if not meter:
             logger.info("From here, this run shows the model at most %s images.", f"{cost:,}")
             return
-        meter.reserve = final * meter.least_batch
+        meter.reserve = final
         short = max(self.first_round, self.rescored() + self.rows) - meter.room
         if is_new and short > 0:
             least = (meter.cap or 0) + int(short) * self.run.series.size
             raise SpoofError(f"max_queries={meter.cap:,} is too small to begin every target: give {least:,} or more")
         left = meter.room + meter.reserve
-        plan = (
-            f"at most {cost:,} more"
-            if cost <= left
-            else f"at most {max(left, 0):,} more, of the {cost:,} that it needs"
-        )
-        logger.warning("The model has seen %s images, and this run will show it %s.", f"{meter.spent:,}", plan)
+        plan = f"{cost:,} more" if cost <= left else f"{max(left, 0):,} more, of the {cost:,} that it may need"
+        logger.warning("The model has seen %s images, and this run will show it at most %s.", f"{meter.spent:,}", plan)
 
     def recover(self) -> bool:
         self.scoring.shrink()

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ..errors import SpoofError, reported_as
-from ..models.outputs import rows_in
+from ..models.outputs import parts_of, rows_in
+from ..models.probe import FailedCall
 
 LEDGER_FILE = "queries.sqlite"
 
@@ -22,7 +23,7 @@ _TABLES = """
     pragma locking_mode = exclusive;  -- with which the log needs no shared memory, and works on a network's disk
     pragma journal_mode = wal;
     pragma synchronous = normal;
-    create table if not exists answers (question blob primary key, answer blob not null);
+    create table if not exists answers (question blob primary key, purpose text not null, answer blob not null);
     create table if not exists spent (account text primary key, images integer not null);
 """
 
@@ -37,6 +38,7 @@ class Meter:
     def __init__(self, model: Callable[[Tensor], Any]) -> None:
         self._model = model
         self.least_batch = 1
+        self.check: Callable[[Any, int], None] | None = None  # refuses an output for so many images, before it is kept
         self.cap: int | None = None
         self.reserve = 0  # kept back for the final images
         self._purpose: str | None = ""
@@ -64,14 +66,23 @@ class Meter:
             return math.inf
         spending = self._spending()
         own = self.cap // self._accounts - spending.get(self._account, 0)
-        return min(own, self.cap - sum(spending.values())) - self.reserve
+        whole = self.cap - sum(spending.values())
+        return whole if self._purpose is None else min(own, whole) - self.reserve
 
     @contextlib.contextmanager
     def asking_again(self, purpose: str | None) -> Iterator[None]:
-        """Checks repeat an image on purpose, so each repeat is an answer of its own. With None, no answer is kept."""
+        """Checks repeat an image on purpose, so each repeat is an answer of its own.
+
+        With None, no answer is kept, and any account's room will do.
+        """
         before, self._purpose, self._asked = (self._purpose, self._asked), purpose, collections.Counter()
         try:
             yield
+        except SpoofError as error:
+            if not isinstance(error, CapReached | FailedCall):  # a stray answer must not fail the check for ever
+                with self._writing():
+                    self._ledger.execute("delete from answers where purpose = ?", [purpose])
+            raise
         finally:
             self._purpose, self._asked = before
 
@@ -88,14 +99,14 @@ class Meter:
             places += places[-1:] * (self.least_batch - len(places))
             self._charge(len(places))
             output = self._model(images[places])  # a copy, which the model may edit
+            if self.check:
+                self.check(output, len(places))
             fresh = dict(zip(new, _answers_in(output, len(places)), strict=False))
             self._keep(fresh)
             if len(new) == len(places) == len(images):
                 return output  # whose form tells a probe more than its numbers do
             answers |= fresh
-        rows = [safetensors.torch.load(answers[question]) for question in questions]
-        parts = {key: torch.cat([row[key].reshape(first.shape) for row in rows]) for key, first in rows[0].items()}
-        return parts.get("", parts)
+        return _output_of([answers[question] for question in questions])
 
     def _question(self, image: Tensor) -> bytes:
         question = hashlib.sha256(image.flatten().view(torch.uint8).numpy().data).digest()
@@ -112,7 +123,8 @@ class Meter:
     def _keep(self, answers: dict[bytes, bytes]) -> None:
         if self._purpose is not None:
             with self._writing():
-                self._ledger.executemany("insert into answers values (?, ?)", answers.items())
+                rows = [(question, self._purpose, answer) for question, answer in answers.items()]
+                self._ledger.executemany("insert into answers values (?, ?, ?)", rows)
 
     def _charge(self, count: int) -> None:
         if count > self.room:
@@ -135,8 +147,23 @@ class Meter:
 
 
 def _answers_in(output: Any, count: int) -> list[bytes]:
-    parts = {key or "": part.detach().cpu() for key, part in rows_in(output, count).items()}
-    if not parts:
+    """Parts are numbered, and one with no numbers is kept empty, since `output=` may name a place."""
+    rows = rows_in(output, count)
+    if not rows:
         raise SpoofError(f"for {count} images, the model gave a {type(output).__name__} with no scores for each")
+    nothing = torch.empty((count, 0), device="cpu")
+    parts = {
+        f"{place:06} {key or ''}": rows.get(key, nothing).detach().cpu() for place, key in enumerate(parts_of(output))
+    }
     own = [{key: part[row, None].contiguous().clone() for key, part in parts.items()} for row in range(count)]
     return list(map(safetensors.torch.save, own))
+
+
+def _output_of(answers: list[bytes]) -> Any:
+    stored = (sorted(safetensors.torch.load(answer).items()) for answer in answers)
+    rows = [{key.partition(" ")[2]: part for key, part in own} for own in stored]
+    parts: dict[str, Tensor | None] = dict.fromkeys(rows[0])
+    for key, first in rows[0].items():
+        if first.numel() and all(key in row and row[key].numel() == first.numel() for row in rows):
+            parts[key] = torch.cat([row[key].reshape(first.shape) for row in rows])
+    return parts.get("", parts)

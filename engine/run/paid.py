@@ -9,31 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import SpoofError
-from ..models.classifier import Classifier, Model
+from ..errors import SpoofError, reported_as
+from ..models.classifier import Classifier
 from ..models.loading import Loaded
 from ..models.modes import converted, evaluating
-from ..models.probe import PROBE_IMAGES, probe_images
+from ..models.probe import PROBE_IMAGES
 from ..models.randomness import REPEATS
-from ..models.repeatable import Checks
 from .checkpoint import Checkpoint
 from .meter import LEDGER_FILE, CapReached, Meter
 from .options import FoolingOptions
 from .series import Series
 
-_FIRST_PROBES = 2 * PROBE_IMAGES + 1 + REPEATS + 1  # together, one, each alone, the repeats, and the witness
-_SAME_MODEL = 1e-3  # of the scores' size
+_FIRST_PROBES = 2 * PROBE_IMAGES + 1 + REPEATS  # together, one, each alone, and the repeats
 
 
-def is_paid(options: FoolingOptions, series: Series, checkpoint: Checkpoint | None) -> bool:
-    """A run that was begun under a cap goes on counting without one."""
+def is_paid(given: Classifier, options: FoolingOptions, series: Series, checkpoint: Checkpoint | None) -> bool:
+    """A callable that has had a cap goes on being counted without one."""
     folder = _folder(series, checkpoint)
-    return options["max_queries"] is not None or bool(folder and (folder / LEDGER_FILE).exists())
+    return options["max_queries"] is not None or bool(given.opaque and folder and (folder / LEDGER_FILE).exists())
 
 
 @contextlib.contextmanager
 def metered(
-    model: Model, options: FoolingOptions, device: torch.device, series: Series, checkpoint: Checkpoint | None
+    given: Classifier, options: FoolingOptions, device: torch.device, series: Series, checkpoint: Checkpoint | None
 ) -> Iterator[Classifier]:
     """The model as a probed classifier of a `Meter`."""
     if options["distributed"]:
@@ -41,7 +39,6 @@ def metered(
     cap = options["max_queries"]
     if cap is not None and cap // series.size <= _FIRST_PROBES:
         raise SpoofError(f"max_queries={cap:,} is too small: probing the model alone takes {_FIRST_PROBES}")
-    given = series.classifier or (model if isinstance(model, Classifier) else Classifier(model, probe_now=False))
     meter = given.model if isinstance(given.model, Meter) else Meter(_as_function(given.model, device))
     with meter.opened(_folder(series, checkpoint), cap, series.account, series.size):
         if series.classifier:
@@ -49,7 +46,7 @@ def metered(
             return
         resumes = meter.spent > 0
         classifier = _probed(given, meter, options["batch_size"])
-        if not _is_as_before(classifier, meter, resumes):
+        if resumes and not _is_as_before(classifier, meter):
             if not (checkpoint and checkpoint.replace):
                 raise SpoofError(
                     f"{classifier.name} now gives other scores than those that were paid for in this folder: "
@@ -57,7 +54,6 @@ def metered(
                 )
             meter.forget_answers()
             classifier = _probed(given, meter, options["batch_size"])
-            _is_as_before(classifier, meter, resumes=False)
         yield classifier
 
 
@@ -85,18 +81,21 @@ def _probed(given: Classifier, meter: Meter, batch_size: int | None) -> Classifi
         raise SpoofError(f"{given.name} takes no batch as small as batch_size={batch_size}")
     sizes = (least, min(filter(None, (most, batch_size)), default=None))
     classifier = Classifier(Loaded(meter, given.name, dataclasses.replace(facts, batch_sizes=sizes)))
+    meter.least_batch, meter.check = 1, None
     with meter.asking_again("probe"):
         classifier.refresh()
-    meter.least_batch = classifier.least_batch
+
+    def check(output: Any, count: int) -> None:
+        with reported_as(f"{classifier.name} gave an answer of another form than before"):
+            if (width := classifier.reading.logits(output, count).shape[1]) != classifier.num_classes:
+                raise SpoofError(f"it has {width:,} scores an image, and not {classifier.num_classes:,}")
+
+    meter.least_batch, meter.check = classifier.least_batch, check
     return classifier
 
 
-def _is_as_before(classifier: Classifier, meter: Meter, resumes: bool) -> bool:
+def _is_as_before(classifier: Classifier, meter: Meter) -> bool:
     """Asks again for one image whose scores were kept. No cheaper way shows that a service has changed."""
-    witness = probe_images(classifier.input_shape)[1:2]
-    with meter.asking_again("witness"):
-        before = classifier(witness)
-    if resumes:
-        with contextlib.suppress(CapReached), meter.asking_again(None):  # if nothing is left, nothing can be mixed up
-            return Checks(classifier, classifier.activation, "").same(before, classifier(witness), _SAME_MODEL)
-    return True
+    with contextlib.suppress(CapReached), meter.asking_again(None):
+        return classifier.repeats_a_probe()
+    return True  # with no query left, nothing can be mixed up

@@ -14,7 +14,7 @@ import torch
 from ..errors import SpoofError, cause_of, check_function
 from ..evaluate.probe import clock
 from ..logs import logger
-from ..models.classifier import Classifier, Model, as_classifier
+from ..models.classifier import Classifier, Model, as_classifier, unprobed
 from ..models.modes import CPU, arithmetic, evaluating, isolated, resolve_device
 from ..models.onnx import OnnxModel, has_cuda_provider
 from ..models.state import preserved
@@ -73,12 +73,13 @@ def open_run(model: Model, options: FoolingOptions) -> Iterator[Run]:
             scope.enter_context(torch.cuda.device(device))
         series = options["series"] or Series()
         checkpoint = folder if folder is None or isinstance(folder, Checkpoint) else Checkpoint(folder)
-        if is_paid(options, series, checkpoint):
+        classifier = series.classifier or unprobed(model)
+        if is_paid(classifier, options, series, checkpoint):
             if checkpoint:
                 scope.enter_context(checkpoint)  # its lock keeps a second run from spending too
-            classifier = scope.enter_context(metered(model, options, device, series, checkpoint))
-        else:
-            classifier = series.classifier or as_classifier(model, options["batch_size"])
+            classifier = scope.enter_context(metered(classifier, options, device, series, checkpoint))
+        elif not series.classifier:
+            classifier = as_classifier(classifier, options["batch_size"])
         if series.classifier:
             classifier.probe_queries = 0  # the first run has counted them
         series.classifier = classifier

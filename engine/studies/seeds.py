@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..results.files import check_folder
 from ..results.result import Result
 from ..run.checkpoint import Checkpoint
 from ..run.series import Series
+from ..run.workers import Workers
 from .kept_runs import ATTACKS
 
 MAX_SEEDS = 10_000
@@ -32,7 +34,7 @@ def run_seeds(
         raise SpoofError(f"attack must be one of {', '.join(ATTACKS)}, not {attack!r}")
     if refused := options.keys() & {"seed", "checkpoint", "series"}:
         raise SpoofError(f"run_seeds takes no {min(refused)}: give seeds, and the folder as out")
-    leads = not options.get("distributed") or _rank() == 0
+    leads = Workers(options.get("distributed", False)).leads
     runs = SeedSet(listed_seeds(seeds), None if out is None else Path(out).expanduser(), overwrite)
     with runs.held(leads):
         return [result for result, _ in runs.perform(attack, model, leads, options)]
@@ -73,7 +75,16 @@ class SeedSet:
 
     def perform(self, attack: str, model: Model, leads: bool, options: dict[str, Any]) -> Iterator[tuple[Result, bool]]:
         """Each result, and whether it was saved already. One that the user stops is the last."""
-        series = Series(len(self._seeds), self._whole.folder if self._whole else None)
+        if self._whole or options.get("max_queries") is None:
+            yield from self._each(attack, model, leads, options, self._whole.folder if self._whole else None)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from self._each(attack, model, leads, options, Path(scratch))
+
+    def _each(
+        self, attack: str, model: Model, leads: bool, options: dict[str, Any], ledger_folder: Path | None
+    ) -> Iterator[tuple[Result, bool]]:
+        series = Series(len(self._seeds), ledger_folder)
         for number, (seed, checkpoint) in enumerate(self._checkpoints.items(), start=1):
             if self._nested:
                 series.account = str(seed)
@@ -88,9 +99,3 @@ class SeedSet:
             yield result, known
             if result.config["stopped"] in ("signal", "callback"):
                 return
-
-
-def _rank() -> int:
-    import torch.distributed
-
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0

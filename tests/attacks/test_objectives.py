@@ -164,6 +164,16 @@ def test_slips_are_named(model, options, words):
 
 def test_a_checkpoint_knows_its_success_test(lenet, tmp_path):
     engine.spoof(lenet, 5, success=lambda logits, targets: logits.amax(1) > 1, checkpoint=tmp_path)
-    for other in (None, lambda logits, targets: logits.amax(1) > 9):
+    for other in (None, lambda logits, targets: logits.amin(1) > 1):
         with pytest.raises(SpoofError, match="success"):
             engine.spoof(lenet, 5, success=other, checkpoint=tmp_path)
+
+
+def test_a_checkpoint_knows_a_threshold_that_no_sample_shows(lenet, tmp_path):
+    def within(radius):
+        return lambda logits, targets: (logits - 50).norm(dim=1) < radius
+
+    for _ in range(2):
+        engine.spoof(lenet, 5, success=within(8), checkpoint=tmp_path)
+    with pytest.raises(SpoofError, match=r"numbers was 1, 50, 8, now 0\.01, 1, 50"):
+        engine.spoof(lenet, 9, success=within(0.01), checkpoint=tmp_path)

@@ -85,6 +85,7 @@ def test_a_limited_run_resumes_and_no_other_takes_its_checkpoint(monkeypatch):
 def test_a_paid_model_gets_no_query_for_a_trade():
     model, seen = small_classifier(), []
     paid = engine.Classifier(lambda images: seen.append(len(images)) or model(images), SHAPE)
+    paid.refresh()
     counts = []
     for max_pixels in (None, 3):
         seen.clear()

@@ -157,7 +157,7 @@ def test_an_opaque_callable_gets_only_the_queries_it_must(classifier):
     opaque = engine.Classifier(lambda x: (seen.append(len(x)), classifier(x))[1], classifier.input_shape)
     result = run(opaque, 60, targets=[2])
     assert sum(seen) == 60 + 2 + result.config["probe_queries"]  # the start image and the final one
-    assert result.config["probe_queries"] == 23 + 3 + 16  # one final image makes no batch to check
+    assert result.config["probe_queries"] == 23 + 16  # one final image makes no batch to check
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -38,7 +38,7 @@ def test_each_victim_counts_once_and_only_while_the_source_is_fooled():
             yield Iterate(rows, images_at(step)[rows], flattering)
 
     descent = Descent(images_at(0), torch.ones(3, dtype=torch.int64), True, None, None, range(3))
-    scorers = types.SimpleNamespace(names="abc", logits=logits)
+    scorers = types.SimpleNamespace(names="abc", logits=logits, fooling_class=4)
     transfers = FirstTransfers(descent, torch.zeros(3, dtype=torch.int64), 0, scorers)
     for step in iterate(descent):
         transfers.observe(step)

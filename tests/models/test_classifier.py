@@ -65,7 +65,7 @@ def test_a_single_output_is_two_classes(wrap):
 def test_an_opaque_output_in_the_unit_range_is_ambiguous():
     model = small_cnn(classes=1).requires_grad_(False)
     with pytest.raises(SpoofError, match="pass outputs="):
-        Classifier(lambda x: model(x).sigmoid(), SHAPE)
+        Classifier(lambda x: model(x).sigmoid(), SHAPE).refresh()
     declared = Classifier(lambda x: model(x).sigmoid(), SHAPE, outputs="probabilities")
     torch.testing.assert_close(declared(IMAGES).softmax(1)[:, 1], model(IMAGES)[:, 0].sigmoid())
 
@@ -276,4 +276,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 )
 def test_bad_models_are_refused(make, message):
     with pytest.raises(SpoofError, match=message):
-        make()
+        make().refresh()
+
+
+def test_a_refused_callable_stays_refused():
+    classifier = Classifier(lambda x: x.flatten(1)[:, :4] - 0.5, SHAPE, labels=["a", "b"])
+    for _ in range(2):
+        with pytest.raises(SpoofError, match="2 labels"):
+            classifier(IMAGES)

@@ -92,6 +92,8 @@ def test_the_checks_cost_a_paid_callable_what_the_docs_say(draws, checks):
         return model(images)
 
     classifier = Classifier(service, SHAPE)
+    assert not sizes
+    assert classifier.num_classes == 6
     assert sum(sizes) == (263 if draws else 23)
     result = engine.spoof(classifier, 10)
     assert result.config["probe_queries"] == checks

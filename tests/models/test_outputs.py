@@ -93,7 +93,7 @@ def test_the_best_scores_in_order_are_not_classes(wrap):
 def test_a_services_best_scores_in_order_are_not_classes(wrap):
     model = small_cnn()
     with pytest.raises(SpoofError, match="best scores in order"):
-        Classifier(lambda x: wrap(model(x).numpy()), SHAPE)
+        Classifier(lambda x: wrap(model(x).numpy()), SHAPE).refresh()
 
 
 def test_a_backbones_embedding_is_not_taken_for_classes_unless_it_is_named():
@@ -164,7 +164,7 @@ def test_sums_of_probabilities_are_not_logits():
 def test_the_logarithms_of_only_some_probabilities_must_be_declared():
     model = small_cnn()
     with pytest.raises(SpoofError, match='outputs="log_probabilities"'):
-        Classifier(lambda x: top_three(model(x)).log(), SHAPE)
+        Classifier(lambda x: top_three(model(x)).log(), SHAPE).refresh()
     result = engine.spoof(Classifier(lambda x: top_three(model(x)).log(), SHAPE, outputs="log_probabilities"), 10)
     torch.testing.assert_close(result.confidence, top_three(model(result.images)).diagonal())
 

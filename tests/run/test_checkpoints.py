@@ -123,7 +123,7 @@ def test_an_error_in_the_callback_loses_no_work(attack, classifier, tmp_path):
 
 
 def test_a_failing_service_is_never_asked_the_same_proposal_twice(classifier, tmp_path):
-    first_checks, last_checks = 24, 17  # in calls
+    first_checks, last_checks = 21, 17  # in calls
     budget = [first_checks + 2 + 46]
 
     def service(images):

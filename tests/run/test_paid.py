@@ -118,8 +118,56 @@ def test_another_service_does_not_get_the_paid_scores(tmp_path):
     assert result.images.equal(engine.spoof(other.classifier(), 10).images)
 
 
+def test_a_cap_can_be_added_to_a_run_and_a_refused_one_locks_nothing(tmp_path):
+    service = Service()
+    engine.spoof(service.classifier(), 20, checkpoint=tmp_path / "callable")
+    service.sizes.clear()
+    result = engine.spoof(service.classifier(), 40, checkpoint=tmp_path / "callable", max_queries=100)
+    assert sum(service.sizes) <= 100
+    assert 20 < result.queries.min() < 40
+    module = engine.Classifier(service.model, SHAPE)
+    engine.spoof(module, 20, checkpoint=tmp_path)
+    with pytest.raises(SpoofError, match="another run"):
+        engine.spoof(module, 40, checkpoint=tmp_path, max_queries=900)
+    assert engine.spoof(module, 40, checkpoint=tmp_path).queries.min() == 40
+
+
+def test_a_set_of_seeds_notices_another_service_after_one_share_is_spent(tmp_path):
+    service = Service(lambda: sum(service.sizes) > 260)
+    options = {"T": 100, "max_queries": 600, "out": tmp_path}
+    with pytest.raises(ConnectionError):
+        engine.run_seeds(service.classifier(), 3, **options)
+    with pytest.raises(SpoofError, match="other scores"):
+        engine.run_seeds(Service(seed=1).classifier(), 3, **options)
+
+
+def test_seeds_with_no_folder_keep_one_count():
+    service = Service()
+    runs = engine.run_seeds(service.classifier(), 3, T=100, max_queries=450)
+    assert runs[-1].config["queries_paid"] == sum(service.sizes) <= 450
+
+
+@pytest.mark.parametrize(
+    ("call", "spoil"), [(8, torch.zeros_like), (40, lambda logits: logits[:, :2]), (70, torch.zeros_like)]
+)
+def test_one_stray_answer_does_not_spoil_the_folder(call, spoil, tmp_path):
+    service = Service(answer=lambda logits: spoil(logits) if len(service.sizes) == call else logits)
+    with pytest.raises(SpoofError, match=r"random|another form"):
+        engine.spoof(service.classifier(), 40, max_queries=900, checkpoint=tmp_path)
+    result = engine.spoof(service.classifier(), 40, max_queries=900, checkpoint=tmp_path)
+    assert result.images.equal(engine.spoof(Service().classifier(), 40).images)
+
+
+def test_an_output_keeps_its_place_in_the_ledger(tmp_path):
+    service = Service(answer=lambda logits: {"note": "ok", "z": -logits, "a": logits, "m": 2 * logits})
+    for steps in (10, 20):
+        result = engine.spoof(service.classifier(output=2), steps, max_queries=900, checkpoint=tmp_path)
+        torch.testing.assert_close(result.logits, service.model(result.images))
+
+
 @pytest.mark.parametrize("cap", [None, 10_000])
-def test_the_cost_is_said_before_the_search(cap, caplog):
+@pytest.mark.parametrize("speculation", [None, 4])
+def test_the_cost_is_said_before_the_search(cap, speculation, caplog):
     service, said = Service(), []
 
     def hear(record):
@@ -127,10 +175,10 @@ def test_the_cost_is_said_before_the_search(cap, caplog):
         return True
 
     with caplog.at_level(logging.INFO, "engine"), caplog.filtering(hear):
-        engine.spoof(service.classifier(), 40, max_queries=cap)
+        engine.spoof(service.classifier(), 40, max_queries=cap, speculation=speculation)
     ((before, cost),) = said
     assert before <= 24
-    assert cost - 10 <= sum(service.sizes) - before <= cost
+    assert cost / (speculation or 1) - 10 <= sum(service.sizes) - before <= cost
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

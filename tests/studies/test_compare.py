@@ -158,6 +158,14 @@ def test_what_cannot_be_compared_is_refused(runs, lenet, sibling):
         engine.compare(runs, 90)
 
 
+def test_early_rests_are_noted_and_namesake_objectives_are_not_merged(lenet, sibling):
+    early = engine.compare([engine.spoof(model, T, stop_at=0.01) for model in (lenet, sibling)])
+    assert any("rested before they succeeded" in note for note in early.notes)
+    namesakes = [engine.spoof(lenet, 5, objective=lambda logits, _, k=k: logits[:, k]) for k in (0, 1)]
+    with pytest.raises(SpoofError, match="run twice"):
+        engine.compare({"x": namesakes, "y": namesakes[0]})
+
+
 def test_runs_of_0_2_0_are_compared(request):
     stored = request.path.parents[1] / "stored" / "format-1-spoof"
     found = engine.compare({"a": stored, "b": stored})

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +47,13 @@ class Side:
         seeds = {seed: place for place, seed in enumerate(self.seeds)}
         table = np.full((targets, len(seeds), len(FIELDS)), np.nan)
         for run in sorted(self.runs, key=lambda run: run.values[0, FIELDS.index("budget")]):
-            table[run.rows, seeds[run.config["seed"]]] = run.values
+            place = (run.rows, seeds[run.config["seed"]])
+            if (self.config["objective"] or self.config.get("success")) and not np.isnan(table[place]).all():
+                raise SpoofError(
+                    f"seed {run.config['seed']} of {self.config['model']['name']} was run twice, with functions whose "
+                    "names do not show whether they are the same: give only one of the runs"
+                )
+            table[place] = run.values
         return table
 
 
@@ -85,7 +91,7 @@ def shared_by(given: Mapping[str, Runs] | Runs, threshold: float) -> Shared:
     budgets = np.concatenate([own["budget"].ravel() for own in cells.values()])
     if budgets.min() < budgets.max():
         notes.append(f"The budgets differ, so all runs are read up to the least, {budgets.min():,.0f} queries.")
-    _require_known_outcomes(sides, cells)
+    notes += _early_rests(sides, cells)
     titles = [title for place, title in known.values() if kept[place]]
     return Shared(sides, cells, titles, float(budgets.min()), notes)
 
@@ -172,8 +178,11 @@ def _differences(sides: dict[str, Side]) -> list[str]:
     return notes
 
 
-def _require_known_outcomes(sides: dict[str, Side], cells: dict[str, dict[str, NDArray[np.float64]]]) -> None:
+def _early_rests(sides: dict[str, Side], cells: dict[str, dict[str, NDArray[np.float64]]]) -> Iterator[str]:
     rules = {tuple(map(run.config.get, _STOPS)) for side in sides.values() for run in side.runs}
     for name, own in cells.items():
-        if len(rules) > 1 and (np.isinf(own["queries to success"]) & (own["rested"] == 1)).any():
+        count = int((np.isinf(own["queries to success"]) & (own["rested"] == 1)).sum())
+        if count and len(rules) > 1:
             raise SpoofError(f"some climbs on {name} rested before they succeeded, by a rule that other runs lack")
+        if count:
+            yield f"{count:,} climbs on {name} rested before they succeeded: each counts as never, at the whole budget."
