@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import math
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,6 +26,8 @@ Spreads = tuple[float, float, float]  # of the log-cost: by target, by seed and 
 
 _BUDGET = 2.0
 _SHIFT = 0.2  # of the first model's log-cost
+# getrusage would give a child its parent's peak.
+_COMMAND = "from engine.cli import program; assert not program(); print(open('/proc/self/status').read())"
 _NAMES = ("share", "median", "mean", "share gap", "median gap", "mean gap", "itself differs")
 
 
@@ -87,9 +89,8 @@ def speed(seed_counts: list[int]) -> None:
             began = time.perf_counter()
             engine.compare(folders)
             between = time.perf_counter()
-            command = [sys.executable, "-m", "engine", "compare", *map(str, folders), "--out", f"{scratch}/out"]
-            subprocess.run(command, check=True, capture_output=True)
-            peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+            command = [sys.executable, "-c", _COMMAND, "compare", *map(str, folders), "--out", f"{scratch}/out"]
+            peak = int(re.findall(r"VmHWM:\s*(\d+)", subprocess.check_output(command, text=True))[0]) / 1e6
             seconds = f"{between - began:.1f} s in Python, and {time.perf_counter() - between:.1f} s as a command"
             print(f"2 models × {count} seeds × 1,000 classes: {seconds}, which peaks at {peak:.2f} GB", flush=True)
 

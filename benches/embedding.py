@@ -103,12 +103,24 @@ def timed(attack: Attack, model: nn.Module, *arguments: Any) -> tuple[Tensor, fl
     return torch.as_tensor(attack(model, *arguments)), time.perf_counter() - began
 
 
+def in_turns(name: str, plain: nn.Module, fast: nn.Module, images: Tensor, labels: Tensor, queries: int) -> None:
+    """Calls with gradients cannot be shadowed, so short attacks alternate. The first pair is a warm-up."""
+    turns = [
+        [timed(ATTACKS[name], model, images, labels, 5) for model in (plain, fast)] for _ in range(queries // 5 + 1)
+    ]
+    seconds = np.array([[taken for _, taken in pair] for pair in turns[1:]]).sum(0)
+    (theirs, _), (ours, _) = turns[0]
+    same = float((theirs == ours).float().mean())
+    print(f"{name}: {seconds[0] / seconds[1]:.3f}× plain; {same:.1%} of the values are the same", flush=True)
+
+
 def others(classifier: engine.Classifier, images: Tensor, labels: Tensor, given: argparse.Namespace) -> None:
     """Each attack runs twice. In the plain run the fast model shadows each call, which a drifting host cannot skew."""
     for name in given.attacks:
         fast, both = engine.Incremental(classifier), Shadowed(Plain(classifier), engine.Incremental(classifier))
         if "pgd" in name:
-            timed(ATTACKS[name], fast, images, labels, 1)  # imports, and oneDNN's first plans
+            in_turns(name, both.plain, fast, images, labels, given.queries)
+            continue
         theirs, seconds = timed(ATTACKS[name], both, images, labels, given.queries)
         ours, fast_seconds = timed(ATTACKS[name], fast, images, labels, given.queries)
         shadowing = (seconds - both.seconds[1]) / (seconds - both.seconds[0])
@@ -129,6 +141,7 @@ def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
     runs: dict[str, Callable[[], object]] = {
         "Scorer": lambda: example(classifier, targets, given.queries),
         "engine.spoof": lambda: engine.spoof(classifier, given.queries, targets=targets),
+        "engine.spoof in fp32": lambda: engine.spoof(classifier, given.queries, targets=targets, precision="fp32"),
     }
     for name, run in [*runs.items()] * 2:
         began = time.perf_counter()

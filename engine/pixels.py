@@ -45,6 +45,12 @@ def changed_share(images: Tensor, start: Tensor) -> Tensor:
     return torch.stack([(image != unpack(first)).any(0).float().mean() for image, first in pairs])
 
 
+def changed_values(images: Tensor, start: Tensor) -> Tensor:
+    """The same, of its C×H×W values."""
+    pairs = zip(images, start.expand_as(images), strict=True)
+    return torch.stack([(image != unpack(first)).count_nonzero() / image.numel() for image, first in pairs]).float()
+
+
 def cast_values(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.uint8 and values.is_floating_point():
         values = (values * 255).round()

@@ -2,6 +2,7 @@
 //
 // A sheet of weights (one tap, some input channels, one panel's output channels) stays in L1 while all
 // positions of all candidates in the task pass over it, and meanwhile the next sheet's rows are fetched.
+// Sharing a row's loads between neighbouring positions would add as much work, in zeros, as it saves.
 
 constexpr int LONG_LIST = 28;  // entries, in a block of 128
 constexpr int SHEET_BYTES = 32768;

@@ -61,10 +61,12 @@ def fooling_headline(columns: Columns) -> str:
         return f"no signal for any of the {len(silent):,} targets"
     confidence, success, pcr = (columns[name][~silent] for name in ("confidence", "success", "pcr"))
     left_out = f"; no signal for {int(silent.sum()):,} more" if silent.any() else ""
+    of_values = columns["value_pcr"][~silent].quantile(0.5)
+    also = "" if of_values.isnan() or of_values == pcr.quantile(0.5) else f" ({of_values:.2%} of values)"
     return (
         f"median confidence {confidence.nanquantile(0.5):.2%}, "
         f"Fooling-ASR {success.float().mean():.1%} ({int(success.sum())} of {len(success)}), "
-        f"median PCR {pcr.quantile(0.5):.2%}{left_out}"
+        f"median PCR {pcr.quantile(0.5):.2%}{also}{left_out}"
     )
 
 
@@ -116,6 +118,10 @@ def search_summary(table: str, headline: str, columns: Columns, config: dict[str
     if "queries_paid" in config:
         cap = f" of max_queries={config['max_queries']:,}" if config["max_queries"] else ""
         lines.append(f"The model has seen {config['queries_paid']:,} images{cap}, probes and earlier tries included.")
+    unfooled = int((~columns["success"] & ~columns["no_signal"] & (columns["predicted"] >= 0)).sum())
+    if unfooled and not config.get("stopped") and config["backend"] != "ask/tell":
+        more = "a larger T (-T)" if "T" in config else "more generations (--generations)"
+        lines.append(f"To go on with the {unfooled:,} not fooled, run it again on its checkpoint with {more}.")
     if screening := config.get("screening"):
         lines.append(_screening_notice(screening))
     return _summary(lines, work, columns, config)

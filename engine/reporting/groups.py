@@ -64,6 +64,7 @@ class RunScores(NamedTuple):
     confidence: Tensor
     success: Tensor  # 1 or 0. This, the confidence, the PCR and the curve are NaN for a climb with no signal
     pcr: Tensor
+    value_pcr: Tensor
     queries: Tensor
     curve_queries: Tensor  # (S,), for each class
     curve: Tensor  # (N, S)
@@ -74,14 +75,13 @@ class RunScores(NamedTuple):
     def of(cls, result: Result) -> "RunScores":
         per_step = result.queries_a_step
         silent = result.no_signal
-        confidence, success, pcr = (
-            column.float().masked_fill(silent, torch.nan) for column in (result.confidence, result.success, result.pcr)
-        )
+        columns = (result.confidence, result.success, result.pcr, result.value_pcr)
+        confidence, success, pcr, value_pcr = (column.float().masked_fill(silent, torch.nan) for column in columns)
         curve = result.history.confidence.masked_fill(silent[:, None], torch.nan)
         steps = result.history.steps * per_step
         first = (result.first_success.double() * per_step).masked_fill(result.first_success < 0, torch.inf)[~silent]
         curves = (steps, curve, result.objective_history)
-        return cls(result.config, result.targets, confidence, success, pcr, result.queries, *curves, first)
+        return cls(result.config, result.targets, confidence, success, pcr, value_pcr, result.queries, *curves, first)
 
 
 @dataclasses.dataclass
@@ -147,6 +147,7 @@ class Group:
             "Fooling-ASR": Percent(success.nanmean()),
             "median PCR": Percent(pcr.nanquantile(0.5)),
             "mean PCR": Percent(pcr.nanmean()),
+            "median PCR of values": Percent(self.by_class(run.value_pcr for run in self.runs).nanquantile(0.5)),
             "queries": round(float(queries.mean())),
         } | ({"median objective": self._final_objective()} if self.has_objective else {})
 

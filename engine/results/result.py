@@ -1,5 +1,7 @@
 """`Result`: what a run found, one row per target."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ from ..kernels.climb.draw import Streams, make_streams
 from ..kernels.elites.genomes import Genomes
 from ..models.confidence import confidence_in
 from ..pixel_budget import PixelBudget
-from ..pixels import pack, unpack
+from ..pixels import changed_values, pack, unpack
 from .base import Contents, ScoredImages, lacks_signal, succeeds
 from .climb_log import ClimbLog
 from .files import TABLE_FILE, has_derived_files
@@ -70,6 +72,13 @@ class Result(ScoredImages):
     def untargeted(self) -> bool:
         """Whether `targets` are labels, which the attack was to leave. `confidence` is then what remains in them."""
         return bool(self.config.get("untargeted"))
+
+    @functools.cached_property
+    def value_pcr(self) -> Tensor:
+        """The share of values that differ from the start image. NaN for MAP-Elites of 0.2.0, which kept no start."""
+        if "start" in self.extras:
+            return changed_values(self.images, self.extras["start"])
+        return self.extras.get("value_pcr", self.pcr.new_full(self.pcr.shape, math.nan))
 
     @property
     def natural_labels(self) -> list[str]:
@@ -208,7 +217,7 @@ class Result(ScoredImages):
     def _columns(self) -> Columns:
         columns = {"target": self.targets} | {name: getattr(self, name) for name in _COLUMNS}
         screened = self.targets.new_full((len(self),), bool(self.config.get("screened"))).bool()
-        columns |= {"screened": screened, "no_signal": self.no_signal}
+        columns |= {"screened": screened, "no_signal": self.no_signal, "value_pcr": self.value_pcr}
         if self.objective is not None:
             columns["objective"] = self.objective
         if "photographs" in self.config:

@@ -66,6 +66,7 @@ def test_an_elites_score_never_falls(fool, classifier, seed):
     assert torch.equal(result.first_success > 0, result.success)
     first = fool(classifier, 4, 1, seed=seed).images
     assert torch.equal(result.pcr, (result.images != first).any(1).float().mean((1, 2)))
+    torch.testing.assert_close(result.value_pcr, (result.images != first).float().mean((1, 2, 3)))
 
 
 @both

@@ -115,6 +115,7 @@ def test_history_and_first_success_are_those_of_the_replayed_images(classifier):
     assert torch.equal(result.history.success, success)
     assert torch.equal(result.first_success, success.byte().argmax(1).where(success.any(1), -1))
     assert torch.equal(result.pcr, (result.images != result.images_at(0)).any(1).float().mean((1, 2)))
+    torch.testing.assert_close(result.value_pcr, (result.images != result.images_at(0)).float().mean((1, 2, 3)))
     assert torch.equal(result.images_at(100), result.images)
 
 

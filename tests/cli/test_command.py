@@ -27,6 +27,12 @@ def test_run_gives_what_the_library_gives(capsys, lenet):
     assert all(words in printed.err for words in ("queries/s", "median confidence", "left"))
 
 
+def test_a_run_that_leaves_targets_unfooled_says_how_to_go_on(capsys):
+    for steps, says in (("5", True), ("400", False)):
+        assert main(["run", "lenet", "-T", steps, "--targets", "2,3"]) == 0
+        assert ("with a larger T" in capsys.readouterr().out) == says
+
+
 def test_own_weights_labels_normalisation_and_start_image(tmp_path):
     model = build_lenet(3)
     torch.save(model.state_dict(), "own.pt")

@@ -18,7 +18,7 @@ LEFT_OUT = "not (gpu or real_weights or architectures or auto or 50000 or refere
 def test_under_sanitizers(tmp_path):
     for name in ("engine", "csrc", "bindings", "benches", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     build = os.environ | {

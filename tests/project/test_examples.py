@@ -1,4 +1,7 @@
+import re
 import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,7 @@ import torch
 from networks import small_cnn
 
 import engine
+from engine.cli import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -75,3 +79,22 @@ def test_zero_shot_clip_tells_colours_and_ends_in_a_comparison(pretrained):
     assert example["zero_shot"](["red wall", "green wall", "blue wall"])(colours).argmax(1).tolist() == [0, 1, 2]
     small = engine.Classifier(small_cnn(), (3, 12, 10), labels=example["TARGETS"], name="small")
     assert list(example["compare_with"](small, steps=1, seeds=1).differences) == [("CLIP", "small")]
+
+
+def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    models, script = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    Path("models.py").write_text(models)
+    for command in re.findall(r"^spoof (.*)", text, re.MULTILINE):
+        assert main(shlex.split(command)) == 0
+    (verdict,) = engine.compare(["runs/baseline", "runs/defended"]).verdicts()
+    assert "is harder to fool than" in verdict
+    assert verdict in capsys.readouterr().out
+    try:
+        exec(script, {})
+    finally:
+        sys.modules.pop("models", None)
+    assert all(Path(name).exists() for name in ("runs/first/gallery.png", "report.html", "seven.png"))

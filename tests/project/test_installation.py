@@ -21,6 +21,7 @@ SOURCES = (
     "pyproject.toml",
     "MANIFEST.in",
     "README.md",
+    "LICENSE",
 )
 QUICK_BUILD = os.environ | {"SPOOF_OPTIMISATION": "-O0"}
 # Blocks the extras' packages, then runs the installed command.

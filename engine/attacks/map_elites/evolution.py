@@ -19,7 +19,7 @@ from ...kernels.philox import PARENT_STREAM
 from ...models.classifier import Classifier, Model
 from ...models.confidence import EXP, SIGMOID, SOFTMAX, stated_odds
 from ...models.labels import Targets
-from ...pixels import cast_values, changed_share, unpack
+from ...pixels import cast_values, changed_share, changed_values, unpack
 from ...results.result import Result
 from ...run.attack import Attack
 from ...run.checkpoint import Saved
@@ -174,12 +174,13 @@ class Evolution(Attack[ImageEvaluator, Result]):
         images = unpack(self._encoding.levels())
         founders = archive.founders.cpu()
         final = archive.goal.verdicts(self.final_logits(images, alone), archive.targets.cpu(), self._sizes.device)
-        pcr = changed_share(images, self._encoding.founder_levels(founders.clamp(min=0))).where(founders >= 0, 0)
+        first = self._encoding.founder_levels(founders.clamp(min=0))
+        pcr, value_pcr = (changed(images, first).where(founders >= 0, 0) for changed in (changed_share, changed_values))
         total = archive.generation * self._sizes.population
         queries = total // cells + (torch.arange(cells, device="cpu") < total % cells)
         history, objective = archive.history(final)
         figures = (archive.first_success.cpu(), pcr, archive.accepted.cpu(), queries, history)
-        extras = self._encoding.extras() | final.extras
+        extras = self._encoding.extras() | final.extras | {"value_pcr": value_pcr}
         extras |= {"objective_history": objective} if archive.goal.objective else {}
         return Result(images, archive.targets.cpu(), final.logits, *figures, self.classifier.labels, config, extras)
 

@@ -25,6 +25,7 @@ _GPU_COST = Cost(headroom=8, fixed=10, per_module=0.05, per_gigabyte=2)  # kerne
 def _build(job: Job, precision: str) -> EditEvaluator:
     on_gpu = uses_triton(job.device)
     if precision == SIFTED:
+        # A transformer's rough form would be 8-bit, and scoring its many near-ties again costs more than that saves.
         if job.model.plan(make_token_plan) or job.model.plan(make_plan).tail:
             raise SpoofError("it is for CNNs that the delta path covers to their end")
         return SiftingEvaluator(job, job.model.plan(make_plan))

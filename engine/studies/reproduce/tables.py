@@ -10,7 +10,7 @@ from .paper import SEEDS, Experiment, architecture_of, published
 
 _MEDIANS = (
     "runtime", "paper runtime", "median confidence", "paper confidence", "Fooling-ASR", "paper ASR",
-    "median PCR", "paper PCR", "queries",
+    "median PCR", "median PCR of values", "paper PCR", "queries",
 )  # fmt: skip
 _MEANS = ("mean confidence", "paper mean confidence", "mean PCR", "paper mean PCR")
 _RETRAINING = ("trained", "natural_images", "fooling_images", "validation_images")
