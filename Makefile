@@ -4,7 +4,7 @@ NATIVE_SOURCES := setup.py $(shell find bindings csrc -type f)
 
 OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.3.5 nvidia-curand==10.4.0.35
 
-.PHONY: run test test-slow lint bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: run test test-slow lint api bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
 
 run: .venv/built
 	$(BIN)/python scripts/demo.py
@@ -20,6 +20,9 @@ lint: .venv/built
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+api: .venv/built
+	$(BIN)/python scripts/api.py build/api
 
 bench: .venv/built
 	$(BIN)/python -m benches.cpu

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 import engine
 from engine.photos.given import open_given, read_all
 
+from .figures import record
+
 Attack = Callable[[nn.Module, Tensor, Tensor, int], Any]
 
 
@@ -143,10 +145,12 @@ def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
         "engine.spoof": lambda: engine.spoof(classifier, given.queries, targets=targets),
         "engine.spoof in fp32": lambda: engine.spoof(classifier, given.queries, targets=targets, precision="fp32"),
     }
-    for name, run in [*runs.items()] * 2:
+    for name, run in [*runs.items()] * given.rounds:
         began = time.perf_counter()
         run()
-        print(f"{name}: {given.count * given.queries / (time.perf_counter() - began):.1f} queries/s", flush=True)
+        rate = given.count * given.queries / (time.perf_counter() - began)
+        record(f"{given.model}, {name}", queries_per_second=rate)
+        print(f"{name}: {rate:.1f} queries/s", flush=True)
 
 
 def sparse(classifier: engine.Classifier, images: Tensor, labels: Tensor, given: argparse.Namespace) -> None:
@@ -177,6 +181,7 @@ def main() -> None:
     parser.add_argument("--photographs", type=Path)
     parser.add_argument("--count", type=int, default=1, help="of photographs that the model gets right, or of targets")
     parser.add_argument("--queries", type=int, default=1000, help="for each")
+    parser.add_argument("--rounds", type=int, default=2, help="of SPOOF on Scorer and by itself")
     parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
     parser.add_argument("--levels", type=int, nargs="+", default=[256, 2], help="of SPOOF, beside the sparse attack")
     given = parser.parse_args()

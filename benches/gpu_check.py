@@ -112,6 +112,7 @@ def checks_in_order(size: Size, scratch: Path) -> list[list[Check]]:
         200 * size.most_lost,
     ]
     screened += ["--options", "screened", "--warm-up", size.screen_warm_up]
+    own = ["--count", min(size.targets, 256), "--queries", math.ceil(size.seconds * 10) ** 2]
     details = [
         Check(f"screened {main}", script("benches.gpu_headline", main, *screened), 150),
         *map(layers, size.cnns),
@@ -120,6 +121,7 @@ def checks_in_order(size: Size, scratch: Path) -> list[list[Check]]:
         bench(size.vit, "groups", "fp16"),
         Check(f"PGD and CW {main}", gradients, 60),
         *map(elites, size.cnns),
+        Check(f"Scorer {main}", script("benches.embedding", "own", main, *own, "--rounds", 1), 120),
     ]
     headlines = [headline(main, "untuned", "default"), *(headline(model, "default") for model in models[1:])]
     return [*([check] for check in headlines), tests, *([check] for check in details)]

@@ -26,12 +26,17 @@ class _Edit(NamedTuple):
 
 
 class Incremental(nn.Module):
-    """Hand it to an attack in place of `model`. It takes images in [0, 1], and gives what `Classifier(model)` does:
-    logits, in eval mode, behind any normalisation that the model publishes.
+    """Hand it to an attack in place of the model: it is quick on images that differ from a recent one in a small box.
 
-    It keeps the activations of `remember` images, or of a whole batch if that is more, in at most `memory` bytes.
-    When gradients are wanted, or an image is near to none of those, it is the plain model.
-    docs/embedding.md has the options.
+    It takes images in [0, 1], and gives what `Classifier(model)` does: logits, in eval mode, behind any normalisation
+    that the model publishes. When gradients are wanted, it is the plain model. See docs/embedding.md.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        remember: Images whose activations are kept, or a whole batch if that is more.
+        backend: "auto"; "delta" to take differences wherever the box allows; or "eager", never to.
+        precision: Of the differences: "fp32" or, on a GPU, "tf32" or "fp16".
+        memory: Bytes for stored activations. By default, 40% of what is free.
     """
 
     def __init__(

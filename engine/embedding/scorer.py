@@ -41,11 +41,17 @@ class _Query(NamedTuple):
 
 
 class Scorer:
-    """Scores edits of `images`, N×C×H×W in [0, 1], exactly, by carrying only the difference through `model`.
+    """Scores edits of images exactly, by carrying only the difference through the model. See docs/embedding.md.
 
-    It takes torch, NumPy or CuPy arrays, and answers in the kind that `images` are. The images' activations are kept in
-    at most `memory` bytes. Images beyond that, large boxes and models that would not gain get a plain pass.
-    docs/embedding.md has the options.
+    Images that do not fit in memory, large boxes and models that would not gain get a plain pass.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        images: N×C×H×W in [0, 1], from torch, NumPy or CuPy. Answers are of the same kind.
+        device: By default, CUDA if there is one.
+        backend: "auto"; "delta" to take differences wherever the box allows; or "eager", never to.
+        precision: Of the differences: "fp32" or, on a GPU, "tf32" or "fp16".
+        memory: Bytes for stored activations. By default, 40% of what is free.
     """
 
     def __init__(

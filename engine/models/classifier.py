@@ -42,10 +42,23 @@ _IMAGENET_WIDTHS = (1000, 1001)
 class Classifier(nn.Module):
     """A module that gives logits for images in [0, 1], from a plain forward pass in eval mode, with gradients.
 
-    `model` is a name, a path, an `nn.Module` or any callable on tensors; docs/models.md has the rules.
-    `weights` and `num_classes` load a checkpoint of your own into an architecture given by name.
-    `output` picks the scores among several outputs, and `outputs` says what kind of scores they are.
-    A plain callable may cost money, so it is not called until first used. Without `probe_now`, no model is.
+    What the model or its file states is used, so most arguments can be left out. docs/models.md has the rules.
+
+    Args:
+        model: A name, a path, an `nn.Module`, or any function on N×C×H×W tensors.
+        input_shape: (C, H, W).
+        mean: Subtracted from each channel.
+        std: Divides each channel after that.
+        normalize: "auto" for the preprocessing that the model publishes, "imagenet", or `False`.
+        outputs: What the scores are: "logits", "probabilities" or "log_probabilities".
+        labels: Class names, or a file of them.
+        weights: A checkpoint of your own, for an architecture that is given by name.
+        num_classes: Of that checkpoint.
+        name: What results call it.
+        output: Which of several outputs has the scores, by name or place.
+        max_batch: The most images that it takes in one call.
+        channels_last: Whether an ONNX file's input is, if that does not show.
+        probe_now: `False` calls no model until it is first used. A plain function, which may cost money, always waits.
     """
 
     just_probed = False  # set by a command, in which nothing can change the model before its first attack

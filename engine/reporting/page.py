@@ -41,7 +41,15 @@ def report(
     runs: Entry | Iterable[Entry], out: str | os.PathLike[str] = "report.html", *, title: str = "Fooling report",
     tables: list[Table] | None = None, overwrite: bool = False,
 ) -> Path:  # fmt: skip
-    """Folders are searched to any depth. `tables` take the place of the comparison table."""
+    """Write one self-contained web page, and return its path.
+
+    Args:
+        runs: Results, transfer studies, or folders, which are searched to any depth.
+        out: The file, or a folder for report.html.
+        title: Its heading.
+        tables: In place of the table that pools the runs.
+        overwrite: Whether to replace a file that is no report.
+    """
     path = checked_report_path(out, overwrite)
     results, studies = _results_and_studies([runs] if isinstance(runs, Result | Transfer | str | os.PathLike) else runs)
     pool = Pool()

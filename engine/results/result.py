@@ -37,6 +37,8 @@ class History(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class Result(ScoredImages):
+    """What a fooling run found, with a row for each target. docs/results.md explains the fields."""
+
     images: Tensor  # float32, N×C×H×W, in [0, 1]
     targets: Tensor
     logits: Tensor

@@ -24,9 +24,12 @@ class Saved(NamedTuple):
 
 
 class Checkpoint:
-    """Written every `every` seconds; by default each minute, or more seldom if writing is slow.
+    """Where a run keeps its work, so that the same call resumes it.
 
-    With `replace`, one that is damaged, from other settings, or already saved as a result gives way.
+    Args:
+        folder: One run at a time may use it.
+        every: Seconds between writes. By default a minute, or more if writing is slow.
+        replace: Whether one that is damaged, from other settings, or already saved as a result gives way.
     """
 
     def __init__(self, folder: str | os.PathLike[str], every: float | None = None, replace: bool = False) -> None:

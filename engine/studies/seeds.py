@@ -26,9 +26,15 @@ def run_seeds(
     model: Model, seeds: int | Iterable[int], attack: str = "spoof", *, out: str | os.PathLike[str] | None = None,
     overwrite: bool = False, **options: Any,
 ) -> list[Result]:  # fmt: skip
-    """`seeds` is how many, from 0, or the seeds themselves. `options` are the attack's, such as `T` and `targets`.
+    """One attack on several seeds, with the model loaded, checked and tuned once.
 
-    With `out`, each run is saved in `out/seedN`, and the same call resumes the set. `max_queries` is for all of it.
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        seeds: How many, from 0, or the seeds themselves.
+        attack: "spoof", "direct" or "cppn".
+        out: A folder. Each run is saved in its `seedN`, and the same call resumes the set.
+        overwrite: Whether other runs there give way.
+        **options: The attack's, such as `T` and `targets`. `max_queries` is for the whole set.
     """
     if attack not in ATTACKS:
         raise SpoofError(f"attack must be one of {', '.join(ATTACKS)}, not {attack!r}")

@@ -158,6 +158,21 @@ def cw(
     abort_early: bool = True,
     **options: Unpack[RunOptions],
 ) -> Adversarial:
-    """Move `images` to `targets`, or away from `labels`. docs/adversarial.md describes the options."""
+    """Carlini and Wagner's L2 attack, on 8-bit images. See docs/adversarial.md.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        images: N×C×H×W, as uint8 or in [0, 1]; or photographs: files, a folder or a Dataset.
+        targets: Class indices or names to reach: one each, or one for all.
+        labels: Classes to leave instead. `True` takes the photographs' own, or else the model's answers.
+        kappa: How far past the boundary to go, in logits.
+        steps: Iterations for each constant.
+        searches: How many constants to try.
+        constant: The first weight of the margin against the distance.
+        learning_rate: Adam's.
+        abort_early: Whether an image leaves a constant once its loss stops falling.
+        **options: `device`, `batch_size`, `progress`; `backend` and `precision`, which are "auto"; a `checkpoint`
+            folder to resume from; `callback` and `callback_every`; and `distributed`.
+    """
     method = CW(kappa, steps, searches, constant, learning_rate, abort_early)
     return attack_images(method, model, images, targets, labels, options)

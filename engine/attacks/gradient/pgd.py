@@ -88,6 +88,20 @@ def pgd(
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Adversarial:
-    """Move `images` to `targets`, or away from `labels`. docs/adversarial.md describes the options."""
+    """Projected gradient descent in an L∞ ball, on 8-bit images. See docs/adversarial.md.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        images: N×C×H×W, as uint8 or in [0, 1]; or photographs: files, a folder or a Dataset.
+        targets: Class indices or names to reach: one each, or one for all.
+        labels: Classes to leave instead. `True` takes the photographs' own, or else the model's answers.
+        epsilon: The ball's radius, at least 1/255.
+        steps: Iterations.
+        step_size: By default, 2.5 `epsilon` / `steps`, in whole levels.
+        random_start: Whether to start anywhere in the ball.
+        seed: Of that start.
+        **options: `device`, `batch_size`, `progress`; `backend` and `precision`, which are "auto"; a `checkpoint`
+            folder to resume from; `callback` and `callback_every`; and `distributed`.
+    """
     method = PGD(epsilon, steps, step_size, random_start, seed)
     return attack_images(method, model, images, targets, labels, options)

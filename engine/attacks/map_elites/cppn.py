@@ -63,12 +63,26 @@ class CppnEncoding:
 def cppn_fool(
     model: Model, population: int = 400, generations: int = 5_000, **options: Unpack[EvolutionOptions]
 ) -> Result:
-    """Evolve patterns that fool the model. The options are `spoof`'s, where they apply: see docs/map-elites.md."""
+    """Evolve patterns that fool the model, by MAP-Elites on small networks that paint them.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        population: Children in each generation.
+        generations: How many, the random first one included.
+        **options: Those of `spoof` that apply: `targets`, `seed`, `stop_at`, `objective`, `stop_at_objective`,
+            `success`, `features`, `max_queries`, and its `options`. See docs/map-elites.md.
+    """
     return evolve("cppn", CppnEncoding, model, population, generations, options)
 
 
 def render_cppn(genomes: Genomes, size: int | Sequence[int] = (224, 224), device: str | torch.device = "cpu") -> Tensor:
-    """The genomes' images at any (height, width), as N×C×H×W 8-bit values in [0, 1]."""
+    """Paint CPPN-Fool's elites again, as N×C×H×W 8-bit values in [0, 1].
+
+    Args:
+        genomes: A result's `genomes`, or some of them.
+        size: A side, or (height, width).
+        device: Where to paint them.
+    """
     if not isinstance(genomes, Genomes):
         raise SpoofError(f"render_cppn takes a CPPN-Fool result's genomes, not a {type(genomes).__name__}")
     sides = [whole_number("size", side, 1, MAX_SIDE) for side in (size if isinstance(size, Sequence) else (size, size))]

@@ -68,5 +68,13 @@ class DirectEncoding:
 def direct_fool(
     model: Model, population: int = 400, generations: int = 20_000, **options: Unpack[EvolutionOptions]
 ) -> Result:
-    """Evolve noise that fools the model. The options are `spoof`'s, where they apply: see docs/map-elites.md."""
+    """Evolve noise that fools the model, by MAP-Elites on the pixels.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        population: Children in each generation.
+        generations: How many, the random first one included.
+        **options: Those of `spoof` that apply: `targets`, `seed`, `stop_at`, `objective`, `stop_at_objective`,
+            `success`, `features`, `max_queries`, and its `options`. See docs/map-elites.md.
+    """
     return evolve("direct", DirectEncoding, model, population, generations, options)

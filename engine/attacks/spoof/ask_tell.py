@@ -34,9 +34,21 @@ LIBRARIES = ("torch", "numpy", "cupy")
 
 
 class SpoofSearch:
-    """Makes the images that `spoof` would. The first `ask` gives the start images.
+    """SPOOF for a scorer that you call yourself. It makes the images that `spoof` would. See docs/embedding.md.
 
-    `library` is the kind of array that `ask` returns; `tell` takes any. See docs/embedding.md.
+    The first `ask` gives the start images.
+
+    Args:
+        input_shape: (C, H, W).
+        targets: Class indices or names.
+        seed: As for `spoof`.
+        init: "black", "white", "random", or an array in [0, 1].
+        levels: How many values a step can write. `None` is continuous.
+        stop_at: A confidence at which a target drops out, or "success".
+        outputs: What the scores are: "logits", "probabilities" or "log_probabilities".
+        labels: Class names. By default, ImageNet's.
+        device: Where the images are kept.
+        library: The kind of array that `ask` returns: "torch", "numpy" or "cupy". `tell` takes any.
     """
 
     def __init__(

@@ -67,7 +67,31 @@ def spoof(
     screen: bool | str = False,
     **options: Unpack[FoolingOptions],
 ) -> Result:
-    """Climb `T` steps for each target, by default for every class. docs/spoof.md describes the options."""
+    """Fool a model by changing one value of an image at a time, and keeping each change that gains.
+
+    Args:
+        model: A name, a path, an `nn.Module`, a function on N×C×H×W tensors, or a `Classifier`.
+        T: Steps for each target.
+        targets: Class indices or names to reach. By default, every class.
+        labels: Classes to leave instead, one for each photograph. `True` takes their own.
+        seed: With the target and the step, it decides each proposal.
+        init: "black", "white", "random", an array in [0, 1], or photographs: files, a folder or a Dataset.
+        mask: Booleans or an image file, true where the attack may write.
+        max_pixels: The most locations that may differ from the start.
+        levels: How many values a step can write. `None` is continuous.
+        stop_at: A confidence at which a target rests, or "success".
+        objective: `f(logits, targets)`, a score for each row to climb in place of the confidence.
+        stop_at_objective: A value of that at which a target rests.
+        success: `f(logits, targets)`, a boolean for each row in place of top-1.
+        features: Names of outputs or layers, which those two functions get in a dict, as a third argument.
+        speculation: Proposals of one target that are scored at once. It changes only the speed.
+        screen: `True` skips proposals that the gradient says will lose, and "groups" is for ViTs. Neither is black-box.
+        **options: `device`, `batch_size`, `progress`; `backend` and `precision`, which are "auto"; a `checkpoint`
+            folder to resume from; `callback` and `callback_every`; and `distributed`. Also `max_queries`.
+
+    Returns:
+        A row for each target, with figures from the plain model. See docs/spoof.md.
+    """
     budget = whole_number("T", T, 1)
     labels = None if labels is False else labels
     goal = make_goal(objective, stop_at, success, features, stop_at_objective)._replace(untargeted=labels is not None)

@@ -36,9 +36,12 @@ _METHOD = "Brackets hold 95% intervals over targets and seeds. A climb that neve
 def compare(
     runs: Mapping[str, Runs] | Runs, threshold: float = 0.9, *, budgets: Iterable[int] | None = None
 ) -> "Comparison":
-    """`runs` gives each name its results or folders. In a list, they are named after their models.
+    """What it costs to fool each model, and their differences, with 95% intervals. See docs/comparing.md.
 
-    `threshold` is a confidence to reach, and `budgets` are the queries at which to count the targets fooled.
+    Args:
+        runs: For each name, its results or folders. In a list, they are named after their models.
+        threshold: A confidence to reach.
+        budgets: Queries at which to count the targets fooled. By default, five shares of the runs' budget.
     """
     if not (isinstance(threshold, numbers.Real) and 0 < threshold < 1):
         raise SpoofError(f"threshold is a confidence between 0 and 1, such as 0.9, not {threshold!r}")

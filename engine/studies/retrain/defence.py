@@ -38,7 +38,21 @@ def retrain(
     checkpoint: str | os.PathLike[str] | None = None,
     **options: Unpack[DeviceOptions],
 ) -> Classifier:
-    """A copy of the model with one more class. `fooling` is results, or an attack's name: see docs/retraining.md."""
+    """A copy of the model with one more class, for fooling images. See docs/retraining.md.
+
+    Args:
+        model: A torch module whose scores come from one linear layer, or its name, path or `Classifier`.
+        fooling: Results or their folders; or "spoof", "direct" or "cppn", to make the images.
+        natural: Labelled images: a folder of classes, a Dataset, or a pair of arrays.
+        validation: Other such images to measure accuracy on, or a share of `natural`. By default, a tenth.
+        held_out: The share of the fooling images that measures recall.
+        epochs: Passes over the training images' features.
+        seed: Of the splits and the training.
+        fooling_images: How many to make. By default, 12 a class and at least 400.
+        attack_options: For making them, such as `T`.
+        checkpoint: A folder that keeps the runs that make them.
+        **options: `device`, `batch_size` and `progress`.
+    """
     with_defaults(options, "retrain", DeviceOptions)
     classifier = as_classifier(model)
     settings = (checked_share("held_out", held_out), whole_number("epochs", epochs, 1, 10_000))

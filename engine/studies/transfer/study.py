@@ -47,7 +47,21 @@ def transfer(
     save_images: str | os.PathLike[str] | None = None,
     **options: Unpack[StudyOptions],
 ) -> Transfer:
-    """`images` are photographs to attack, or the results of fooling runs. docs/transfer.md has the options."""
+    """See whether attacks on one model fool others, and where they land. See docs/transfer.md.
+
+    Args:
+        images: Photographs to attack; or fooling runs, or their folders, whose images are shown to each model.
+        models: With the same classes. "paper" is the seven of Ozbulak et al.
+        attacks: "pgd", "cw" or both.
+        pgd: Options for `engine.pgd`.
+        cw: Options for `engine.cw`.
+        sources: The models to attack, by name or place. By default, all.
+        labelled: `False` ignores the photographs' folders and labels.
+        limit: Keep this many photographs, drawn at random.
+        seed: Of that draw, and of the targets.
+        save_images: A folder for each attack's last images.
+        **options: `device`, `batch_size`, `progress`, `backend`, `precision`, `checkpoint` and `distributed`.
+    """
     shared = with_defaults(options, "transfer", StudyOptions)
     if are_runs(images):
         if pgd or cw or sources or limit or save_images:
