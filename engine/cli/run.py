@@ -45,7 +45,8 @@ def execute(given: argparse.Namespace) -> None:
         for result, known in runs.perform(given.attack, classifier, workers.leads, options):
             ending_if_interrupted(result.config, has_checkpoint=True)
             if workers.leads and several:
-                print(f"Seed {result.config['seed']}: {result.headline()}", flush=True)
+                spent = "; stopped by max_queries" if result.config["stopped"] else ""
+                print(f"Seed {result.config['seed']}: {result.headline()}{spent}", flush=True)
             elif workers.leads:
                 print(result.summary())
                 print(f"{'Already finished' if known else 'Saved'} in {folder}: see gallery.png and results.csv")

@@ -91,7 +91,7 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch, capsys):
     for command in re.findall(r"^spoof (.*)", text, re.MULTILINE):
         assert main(shlex.split(command)) == 0
     (verdict,) = engine.compare(["runs/baseline", "runs/defended"]).verdicts()
-    assert "is harder to fool than" in verdict
+    assert "do not show" not in verdict
     assert verdict in capsys.readouterr().out
     try:
         exec(script, {})

@@ -92,7 +92,8 @@ def test_a_model_that_is_harder_to_fool_is_named(runs):
     found = engine.compare({"plain": runs["a"], "slow": [delayed(run) for run in runs["a"]]})
     assert found.harder("plain", "slow") == found.harder("slow", "plain") == "slow"
     assert found.differences["slow", "plain"][MEAN].low > 0
-    assert "slow is harder to fool than plain" in found.summary()
+    assert found.verdicts()[0].startswith("slow is harder to fool than plain: it takes ")
+    assert engine.compare({"slow": list(map(delayed, runs["a"])), "plain": runs["a"]}).verdicts() == found.verdicts()
     assert engine.compare({"x": runs["a"], "y": runs["a"]}).harder("x", "y") is None
 
 

@@ -52,7 +52,7 @@ def compare(
 class Comparison:
     """`estimates[model][measure]` and `differences[model, other][measure]` have a `value`, a `low` and a `high`.
 
-    A difference is the later model's figure less the earlier one's.
+    A difference is the later model's figure minus the earlier one's.
     """
 
     def __init__(self, shared: Shared, threshold: float, budgets: list[int] | None) -> None:
@@ -92,19 +92,19 @@ class Comparison:
         tables = [Table(f"The cost of fooling: {count}", rows, [_METHOD, *self.notes])]
         for (model, other), gaps in self.differences.items():
             rows = [{"": name, "difference": self._text(name, gap, signed=True)} for name, gap in gaps.items()]
-            tables.append(Table(f"{model} less {other}", rows, [self._pairing(model, other)]))
+            tables.append(Table(f"{model} minus {other}", rows, [self._pairing(model, other)]))
             tables.append(self._widest_gaps(model, other))
         return tables
 
     def verdicts(self) -> list[str]:
         verdicts = []
         for (model, other), gaps in self.differences.items():
-            harder = self.harder(model, other)
-            found = f"These runs do not show which of {model} and {other} is harder to fool"
-            if harder:
-                found = f"{harder} is harder to fool than {other if harder == model else model}"
-            gap = self._text(MEAN_QUERIES, gaps[MEAN_QUERIES], signed=True)
-            verdicts.append(printable(f"{found}: a target on {model} takes {gap} queries more, on average."))
+            gap = gaps[MEAN_QUERIES]
+            if gap.value < 0:
+                model, other, gap = other, model, Estimate(-gap.value, -gap.high, -gap.low)
+            found = f"{model} is" if gap.excludes_zero else f"These runs do not show that {model} is"
+            more = f"it takes {self._text(MEAN_QUERIES, gap)} more queries for a target, on average"
+            verdicts.append(printable(f"{found} harder to fool than {other}: {more}."))
         return verdicts
 
     def summary(self) -> str:
@@ -199,7 +199,7 @@ class Comparison:
         def number(value: float) -> str:
             if math.isinf(value):
                 return "not reached"
-            digits = 2 if "confidence" in measure else 1 if is_share or abs(value) < 100 else 0
+            digits = 2 if "confidence" in measure else 1 if is_share or abs(value) < 10 else 0
             text = f"{100 * value if is_share else value:{'+z' if signed else 'z'},.{digits}f}"
             return text if is_share else text.removesuffix(".0")
 
