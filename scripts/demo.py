@@ -15,7 +15,8 @@ def demo_arguments() -> list[str]:
     except DownloadError:
         print(f"No network: {MODEL} cannot be downloaded, so this run uses the package's own LeNet.")
         return ["lenet", "-T", "500"]
-    return [MODEL, "-T", "10000", "--targets", "peacock,manhole cover,starfish,chainlink fence,jellyfish"]
+    # Classes that fall early: most need over 5,000 steps.
+    return [MODEL, "-T", "4000", "--targets", "jellyfish,spider web,bubble,fountain,volcano"]
 
 
 if __name__ == "__main__":
