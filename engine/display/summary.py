@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 from torch import Tensor
 
-from ..models.classifier import summarise_model
+from ..models.description import summarise_model
 from ..models.labels import printable, short_name
 from .table import Row
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -17,19 +16,20 @@ from ..graph.interpreter import Interpreter
 from ..graph.stored import GraphModel, StoredGraph, encode
 from ..integers import whole_number
 from .confidence import SOFTMAX
+from .description import summarise_model, summarise_retraining
 from .features import Features, find_features
 from .identity import Signature, fingerprint_of, same_signature, signature_of
-from .labels import Labels, Targets, default_labels, printable, read_labels, resolve_targets
-from .loading import Loaded, load_model
+from .intake import check_options, facts_for, obtain
+from .labels import Labels, Targets, default_labels, read_labels, resolve_targets
+from .loading import Loaded
 from .modes import CPU, arithmetic, evaluating, is_scripted, isolated, resolve_device, tensors_of
 from .network import Network
 from .onnx import OnnxModel
-from .onnx_facts import onnx_facts
 from .onnx_network import read_network
-from .outputs import KINDS, Reading
+from .outputs import Reading
 from .preprocessing import PerChannel, check_shape, normalisation
 from .probe import PROBE_IMAGES, FailedCall, Probe, Stated, examine, is_unchanged, probe_images
-from .published import DEFAULT_SHAPE, BlueFirst, Facts, facts_of
+from .published import DEFAULT_SHAPE, BlueFirst, Facts
 from .randomness import repeats_for
 from .repeatable import TOGETHER
 from .saved import check_model_folder, write_model
@@ -86,11 +86,13 @@ class Classifier(nn.Module):
         super().__init__()
         self.training = False
         self._file_graphs: dict[torch.device, Interpreter] = {}
-        _check_options(outputs, name, output)
+        if isinstance(model, Classifier):
+            raise SpoofError("this is a Classifier already: give the options where it is made")
+        check_options(outputs, name, output)
         shape = None if input_shape is None else check_shape(input_shape)
         with isolated():
-            loaded = _obtain(model, weights, num_classes)
-            facts = _facts_for(loaded, shape, channels_last, wants_labels=labels is None)
+            loaded = obtain(model, weights, num_classes)
+            facts = facts_for(loaded, shape, channels_last, wants_labels=labels is None)
             self.name = name or facts.name or loaded.name
             self.retraining = facts.retraining
             self.model: Callable[..., Any] = loaded.model
@@ -440,63 +442,3 @@ def as_classifier(model: Model, batch_size: int | None = None) -> Classifier:
 def classifier_for(model: Model, shape: Sequence[int]) -> Model:
     """A bare module or function is taken to be for images of this shape."""
     return model if isinstance(model, Classifier | str | os.PathLike) else Classifier(model, shape)
-
-
-def summarise_model(model: dict[str, Any]) -> str:
-    def numbers(values: Sequence[float]) -> str:
-        return ", ".join(f"{value:.4g}" for value in values)
-
-    weights = f"weights {model['weights_sha256'][:12]}" if model["weights_sha256"] else "weights not visible"
-    scaling = f"mean ({numbers(model['mean'])}), std ({numbers(model['std'])})" if model["mean"] else "not normalised"
-    shape = "×".join(map(str, model["input_shape"]))
-    return f"{printable(model['name'])} ({weights}): {model['classes']:,} classes, input {shape}, {scaling}"
-
-
-def summarise_retraining(record: dict[str, Any]) -> str:
-    return (
-        f"Trained {record['trained']} on {record['natural_images']:,} natural and "
-        f"{record['fooling_images']:,} fooling images, for {record['epochs']} epochs.\n"
-        f"Natural accuracy {record['accuracy_before']:.2%} before and {record['accuracy_after']:.2%} after, "
-        f"on {record['validation_images']:,} held-out images.\n"
-        f"It catches {record['recall']:.1%} of {record['held_out_images']:,} held-out fooling images."
-    )
-
-
-def _obtain(model: Model | Loaded, weights: str | os.PathLike[str] | None, num_classes: int | None) -> Loaded:
-    if isinstance(model, Loaded):
-        return model
-    if isinstance(model, str | os.PathLike):
-        classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
-        return load_model(os.fspath(model), None if weights is None else Path(weights).expanduser(), classes)
-    if weights is not None or num_classes is not None:
-        raise SpoofError("weights and num_classes go with a model's name; load a module's weights yourself")
-    if isinstance(model, Classifier):
-        raise SpoofError("this is a Classifier already: give the options where it is made")
-    if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
-    if isinstance(model, type) or not callable(model):
-        raise SpoofError(f"the model must be a name, a path, a module or a function, not {model!r:.80}")
-    inner: Any = model
-    while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
-        inner = inner._orig_mod if hasattr(inner, "_orig_mod") else inner.module
-    return Loaded(inner, getattr(inner, "__name__", type(inner).__name__))
-
-
-def _check_options(outputs: str, name: str | None, output: int | str | None) -> None:
-    if outputs not in KINDS:
-        raise SpoofError(
-            f"outputs must be one of {', '.join(KINDS)}, not {outputs!r}; to pick among several outputs, pass output="
-        )
-    if name is not None and not (isinstance(name, str) and name.strip()):
-        raise SpoofError(f"name must be some text, not {name!r:.40}")
-    if isinstance(output, bool) or not isinstance(output, int | str | None):
-        raise SpoofError(f"output must be a name or a place from 0, not {output!r:.40}")
-
-
-def _facts_for(loaded: Loaded, shape: tuple[int, ...] | None, channels_last: bool | None, wants_labels: bool) -> Facts:
-    if isinstance(loaded.model, OnnxModel):
-        loaded.model.arrange(shape or (loaded.facts.input_shape if loaded.facts else None), channels_last)
-        return loaded.facts or onnx_facts(loaded.model, wants_labels)
-    if channels_last is not None:
-        raise SpoofError("channels_last describes an ONNX file's input; any other model gets N×C×H×W")
-    return loaded.facts or facts_of(loaded.model)

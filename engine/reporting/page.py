@@ -18,7 +18,7 @@ from ..display.html import data_address, image_address, render
 from ..display.table import Table
 from ..errors import SpoofError
 from ..logs import logger
-from ..models.classifier import summarise_model
+from ..models.description import summarise_model
 from ..models.labels import printable, short_name
 from ..results.files import RESULT_FILE, TRANSFER_FILE, find_saved, is_report, writing_to
 from ..results.result import Result

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..display.landings import FoolingCounts, PhotoCounts
 from ..display.table import Table, write_csv
 from ..errors import SpoofError
-from ..models.classifier import summarise_model
+from ..models.description import summarise_model
 from ..models.labels import printable
 from .base import Contents, Saved
 from .files import TRANSFER_FILE

@@ -13,7 +13,7 @@ from ..evaluate.backend import Route, Table
 from ..evaluate.job import Job
 from ..evaluate.protocol import Evaluator
 from ..logs import logger
-from ..models.classifier import summarise_model
+from ..models.description import summarise_model
 from .checkpoint import Saved
 from .meter import CapReached
 from .record import model_settings, scores_record

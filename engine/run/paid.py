@@ -1,7 +1,6 @@
 """A model under `max_queries`: a black box behind a `Meter`, from its first probe on."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SpoofError, reported_as
-from ..models.classifier import Classifier
+from ..models.classifier import Classifier, as_classifier
 from ..models.loading import Loaded
 from ..models.modes import converted, evaluating
 from ..models.probe import PROBE_IMAGES
@@ -75,15 +74,9 @@ def _as_function(model: Any, device: torch.device) -> Callable[[Tensor], Any]:
 
 
 def _probed(given: Classifier, meter: Meter, batch_size: int | None) -> Classifier:
-    facts = given.facts()
-    least, most = facts.batch_sizes
-    if batch_size and batch_size < least:
-        raise SpoofError(f"{given.name} takes no batch as small as batch_size={batch_size}")
-    sizes = (least, min(filter(None, (most, batch_size)), default=None))
-    classifier = Classifier(Loaded(meter, given.name, dataclasses.replace(facts, batch_sizes=sizes)))
     meter.least_batch, meter.check = 1, None
     with meter.asking_again("probe"):
-        classifier.refresh()
+        classifier = as_classifier(Classifier(Loaded(meter, given.name, given.facts())), batch_size)
 
     def check(output: Any, count: int) -> None:
         with reported_as(f"{classifier.name} gave an answer of another form than before"):

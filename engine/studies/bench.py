@@ -24,7 +24,8 @@ from ..evaluate.probe import clock
 from ..evaluate.tables import EDITS
 from ..integers import whole_number
 from ..logs import logger
-from ..models.classifier import Classifier, summarise_model
+from ..models.classifier import Classifier
+from ..models.description import summarise_model
 from ..models.modes import arithmetic, isolated, resolve_device
 from ..run.options import Metrics, with_defaults
 from ..run.record import environment

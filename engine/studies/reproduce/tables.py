@@ -1,7 +1,8 @@
 """An experiment's figures beside the paper's, with all that makes them unlike."""
 
 from ...display.table import Percent, Row, Seconds, Table
-from ...models.classifier import Classifier, summarise_model
+from ...models.classifier import Classifier
+from ...models.description import summarise_model
 from ...models.loading import RANDOM
 from ...reporting.groups import POOLING_NOTE, Group, Pool
 from ..retrain.retrainer import WHOLE_LAYER
