@@ -63,6 +63,25 @@ def write_store(path: Path, kind: str, tensors: dict[str, Tensor], notes: dict[s
 
 def read_store(path: Path, kind: str, hollow: Collection[str] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The `hollow` tensors are checked, but only their shapes are kept."""
+    # safetensors opens the path twice, for the header and for the tensors, and a run may replace it in between.
+    while True:
+        before = _version_of(path)
+        try:
+            return _read_once(path, kind, hollow)
+        except (SpoofError, RuntimeError):
+            if _version_of(path) == before:
+                raise
+
+
+def _version_of(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _read_once(path: Path, kind: str, hollow: Collection[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with _opened(path) as file:
         metadata = file.metadata() or {}
         # Copied, since a mapped file would change under us if it were overwritten in place.
