@@ -2,15 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := setup.py $(shell find bindings csrc -type f)
 
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+LONG := builds or gpu or hub
 OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0 numpy==2.3.5 nvidia-curand==10.4.0.35
 
-.PHONY: run test test-slow lint api bench gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
+.PHONY: run test test-long test-slow lint api bench figures gpu-check gpu-counts gpu-rehearsal gpu-rehearsal-oldest
 
 run: .venv/built
 	$(BIN)/python scripts/demo.py
 
 test: .venv/built
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not slow and not ($(LONG))"
+
+test-long: .venv/built
+	$(PYTEST) -m "not slow and ($(LONG))"
 
 test-slow: .venv/built
 	$(BIN)/python -m pytest -q -m slow
@@ -26,6 +31,9 @@ api: .venv/built
 
 bench: .venv/built
 	$(BIN)/python -m benches.cpu
+
+figures: .venv/built
+	$(BIN)/python -m benches.publish
 
 # Installs nothing: it takes .venv if there is one, else the torch and Triton that $(PYTHON) has.
 gpu-check:
@@ -54,5 +62,5 @@ gpu-rehearsal-oldest: .venv/oldest/installed
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".[hub,onnx,dev]"
+	$(BIN)/pip install --no-compile -e ".[hub,onnx,dev]"
 	touch $@

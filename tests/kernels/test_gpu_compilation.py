@@ -13,6 +13,8 @@ pytest.importorskip("triton")
 
 from stand_in.driver import SHARED_MEMORY_OF_AN_SM
 
+pytestmark = pytest.mark.builds
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -14,6 +14,7 @@ FILES += ["tests/evaluate/test_estimators.py::test_windows_sum_what_leaks_from_t
 LEFT_OUT = "not (gpu or real_weights or architectures or auto or 50000 or reference_executor or mislead or cuda)"
 
 
+@pytest.mark.builds
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
 def test_under_sanitizers(tmp_path):
     for name in ("engine", "csrc", "bindings", "benches", "tests"):

@@ -48,6 +48,7 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("package", [from_a_wheel, from_git])
 def test_the_installed_command_runs(package, tmp_path):
     if package is from_git and not shutil.which("git"):

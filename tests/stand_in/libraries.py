@@ -22,7 +22,7 @@ def adapt(patch):
 def _adapt_triton(patch):
     from triton.runtime import interpreter, jit
 
-    patched = set()
+    from .interpreter import hasten
 
     def launch(run, kernel, *arguments, grid, **options):
         name = kernel.fn.__name__
@@ -36,24 +36,16 @@ def _adapt_triton(patch):
 
         def work():
             machine.counts[name] += 1
-            patched.clear()
             with unwatched(), np.errstate(all="ignore"):
                 run(kernel, *arguments, grid=grid, **options)
 
         return machine.enqueue(machine.current, work)
 
-    def patch_once(function, patch_language=interpreter._patch_lang):
-        """The interpreter would do it at every call inside a kernel, which is most of its time."""
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch_language(function)
-
     for kind in (interpreter.InterpretedFunction, jit.JITFunction):
         patch.setattr(
             kind, "run", functools.partialmethod(lambda kernel, run, *a, **k: launch(run, kernel, *a, **k), kind.run)
         )
-    patch.setattr(interpreter, "_patch_lang", patch_once)
+    hasten(patch)
     # The tensors are on the host already, and the interpreter's copying would keep them alive in a cycle.
     patch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda _, arguments, named: (arguments, named))
     patch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
