@@ -62,5 +62,5 @@ gpu-rehearsal-oldest: .venv/oldest/installed
 
 .venv/built: pyproject.toml $(NATIVE_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile -e ".[hub,onnx,dev]"
+	$(BIN)/pip install $(PIP_FLAGS) -e ".[hub,onnx,dev]"
 	touch $@

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .studies.seeds import run_seeds as run_seeds
     from .studies.transfer.study import transfer as transfer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Adversarial": ".results.adversarial",
