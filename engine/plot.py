@@ -1,4 +1,4 @@
-"""Matplotlib figures of fooling runs: see docs/reports.md."""
+"""Matplotlib figures of fooling runs: see docs/results.md."""
 
 from .reporting.plot import curves, gallery, heat_map, objective, progress, success
 

@@ -20,7 +20,8 @@ class MedianFiltered(torch.nn.Module):
 
 if __name__ == "__main__":
     baseline = engine.Classifier("lenet")
-    defended = engine.Classifier(MedianFiltered(baseline.model), baseline.input_shape, name="defended")
+    # Around the whole Classifier, so that the filter sees pixels from before any normalisation.
+    defended = engine.Classifier(MedianFiltered(baseline), baseline.input_shape, name="defended")
 
     # On black, the filter removes any first change, and the climb would never leave. So both start from noise.
     runs = {model.name: engine.run_seeds(model, 5, T=300, init="random") for model in (baseline, defended)}

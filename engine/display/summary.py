@@ -14,6 +14,17 @@ Columns = dict[str, Tensor]
 
 _STOPS = {"signal": "an interruption", "callback": "the callback", "error": "an error", "max_queries": "max_queries"}
 
+_ENOUGH_TO_MOVE = 100  # queries: early in a climb, about one in two is accepted
+_BY_ROUNDING = 3  # changes: one that does nothing may still score higher in another place of a batch
+NEVER_MOVED = (
+    "accepted next to no change, so they do not show that the model is hard to fool: it may absorb any one change to "
+    'the start image, as a median filter does on black. Try another start, such as init="random" (--init random).'
+)
+
+
+def never_moved(accepted: Tensor, queries: Tensor, config: dict[str, Any]) -> Tensor:
+    return (accepted <= _BY_ROUNDING) & (queries >= _ENOUGH_TO_MOVE) & (config["attack"] == "spoof")
+
 
 def rows_of(columns: Columns) -> list[Row]:
     lists = [column.tolist() for column in columns.values()]
@@ -118,10 +129,14 @@ def search_summary(table: str, headline: str, columns: Columns, config: dict[str
     if "queries_paid" in config:
         cap = f" of max_queries={config['max_queries']:,}" if config["max_queries"] else ""
         lines.append(f"The model has seen {config['queries_paid']:,} images{cap}, probes and earlier tries included.")
-    unfooled = int((~columns["success"] & ~columns["no_signal"] & (columns["predicted"] >= 0)).sum())
+    failed = ~columns["success"] & ~columns["no_signal"] & (columns["predicted"] >= 0)
+    stuck = failed & never_moved(columns["accepted"], columns["queries"], config)
+    if stuck.any():
+        lines.append(f"{int(stuck.sum()):,} of {len(stuck):,} climbs {NEVER_MOVED}")
+    unfooled = int((failed & ~stuck).sum())
     if unfooled and not config.get("stopped") and config["backend"] != "ask/tell":
         more = "a larger T (-T)" if "T" in config else "more generations (--generations)"
-        lines.append(f"To go on with the {unfooled:,} not fooled, run it again on its checkpoint with {more}.")
+        lines.append(f"To go on with the {unfooled:,} not fooled, run it again with {more}: a checkpoint resumes.")
     if screening := config.get("screening"):
         lines.append(_screening_notice(screening))
     return _summary(lines, work, columns, config)

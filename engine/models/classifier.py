@@ -52,7 +52,7 @@ class Classifier(nn.Module):
         normalize: "auto" for the preprocessing that the model publishes, "imagenet", or `False`.
         outputs: What the scores are: "logits", "probabilities" or "log_probabilities".
         labels: Class names, or a file of them.
-        weights: A checkpoint of your own, for an architecture that is given by name.
+        weights: A checkpoint of your own, for a model that is given by name, or as "file.py:Class".
         num_classes: Of that checkpoint.
         name: What results call it.
         output: Which of several outputs has the scores, by name or place.

@@ -23,7 +23,10 @@ def obtain(model: object, weights: str | os.PathLike[str] | None, num_classes: i
         classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
         return load_model(os.fspath(model), None if weights is None else Path(weights).expanduser(), classes)
     if weights is not None or num_classes is not None:
-        raise SpoofError("weights and num_classes go with a model's name; load a module's weights yourself")
+        raise SpoofError(
+            "weights and num_classes go with a model's name: name your class as 'file.py:Class', "
+            "or load the module's weights yourself"
+        )
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if isinstance(model, type) or not callable(model):

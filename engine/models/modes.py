@@ -145,5 +145,7 @@ def arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
             with contextlib.suppress(RuntimeError):
                 restore.callback(set_cudnn, backends.cudnn.allow_tf32)
             set_cudnn(tf32)
-        with torch.autocast(device.type, enabled=False):
-            yield
+        # An exported graph would hide all that follows inside one operation, such as a nested `Classifier`'s layers.
+        if torch.is_autocast_enabled(device.type) or not torch.compiler.is_exporting():
+            restore.enter_context(torch.autocast(device.type, enabled=False))
+        yield

@@ -192,7 +192,8 @@ class _Examiner:
         except Exception as error:
             raise FailedCall(
                 f"{self._stated.name} failed on images shaped {tuple(images.shape[1:])}; if it takes another shape, "
-                "pass input_shape=(C, H, W) to Classifier, and if only one batch size, pass that as max_batch. "
+                "pass input_shape=(C, H, W) to Classifier (--input-shape), and if only one batch size, pass that as "
+                "max_batch (--max-batch). "
                 f"{type(error).__name__}: {cause_of(error, 200)}"
             ) from error
         self._edits_input |= not torch.equal(handed, batch)

@@ -184,7 +184,7 @@ class Comparison:
             if ours[row] != theirs[row]
         ]
         note = "These are the extremes, so new seeds would show smaller gaps."
-        return Table(f"The targets that differ most, in {MEAN_QUERIES}", rows, [note])
+        return Table(f"The targets that differ most, in {MEAN_QUERIES}", rows, [note] if rows else [])
 
     def _target_rows(self) -> Iterator[Row]:
         queries = censored(self._shared, "queries", "success")

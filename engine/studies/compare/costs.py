@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...attacks.goal import Goal
-from ...display.summary import class_title
+from ...display.summary import class_title, never_moved
 from ...errors import SpoofError
 from ...results.result import Result
 
 # A cost is infinite if the climb never got there, and NaN if the attack does not show it.
 COSTS = ("queries to success", "pixels to success", "queries to threshold", "pixels to threshold")
-FIELDS = (*COSTS, "confidence", "budget", "no signal", "needed no attack", "rested")
+FIELDS = (*COSTS, "confidence", "budget", "no signal", "needed no attack", "rested", "never moved")
 
 
 class Target(NamedTuple):
@@ -55,6 +55,7 @@ def costs_of(result: Result, threshold: float, known: dict[Target, tuple[int, st
     given = result.needed_no_attack & ("photographs" in config)
     columns = [steps[:, 0] * scale, pixels[:, 0], steps[:, 1] * scale, pixels[:, 1], confidence]
     columns += [torch.full_like(success, budget), result.no_signal, given, rested]
+    columns.append(never_moved(result.accepted, result.queries, config) & ~result.success)
     gaps = [] if "log_odds" in result.extras else result.history.steps.diff().tolist()
     values = torch.stack([column.double() for column in columns], 1).numpy()
     return Costs(config, _places_of(result, known), values, max(gaps, default=1) * (scale if gaps else 1))

@@ -12,6 +12,8 @@ from . import intervals
 from .intervals import Cells, Estimate
 from .sides import Shared
 
+Difference = Callable[[Cells, Cells, bool], Estimate]
+
 MEAN_QUERIES = "mean queries, up to the budget"
 _BUDGET_SHARES = (0.05, 0.1, 0.25, 0.5, 1)
 
@@ -20,7 +22,7 @@ class Measure(NamedTuple):
     name: str
     cells: dict[str, Cells]  # by side
     estimate: Callable[[Cells], Estimate]
-    difference: Callable[[Cells, Cells, bool], Estimate]
+    difference: Difference
     is_share: bool = False
 
 
@@ -68,11 +70,18 @@ def censored(shared: Shared, unit: str, goal: str) -> dict[str, Cells]:
 
 
 def _mean(name: str, cells: dict[str, Cells], most: float) -> Measure:
-    return Measure(name, cells, functools.partial(intervals.mean, most=most), intervals.mean_difference)
+    return Measure(name, cells, functools.partial(intervals.mean, most=most), _within(most, intervals.mean_difference))
 
 
 def _median(name: str, cells: dict[str, Cells], most: float) -> Measure:
-    return Measure(name, cells, functools.partial(intervals.median, most=most), intervals.median_difference)
+    return Measure(
+        name, cells, functools.partial(intervals.median, most=most), _within(most, intervals.median_difference)
+    )
+
+
+def _within(most: float, difference: Difference) -> Difference:
+    """Two figures from 0 to `most` cannot differ by more."""
+    return lambda *cells: Estimate(*np.clip(difference(*cells), -most, most).tolist())
 
 
 def _percent(share: float) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...display.summary import NEVER_MOVED
 from ...errors import SpoofError
 from ...models.identity import computes_the_same
 from ...models.same_classes import first_difference
@@ -92,6 +93,8 @@ def shared_by(given: Mapping[str, Runs] | Runs, threshold: float) -> Shared:
     if budgets.min() < budgets.max():
         notes.append(f"The budgets differ, so all runs are read up to the least, {budgets.min():,.0f} queries.")
     notes += _early_rests(sides, cells)
+    stuck = {name: int(own["never moved"].sum()) for name, own in cells.items()}
+    notes += [f"{count:,} climbs on {name} {NEVER_MOVED}" for name, count in stuck.items() if count]
     titles = [title for place, title in known.values() if kept[place]]
     return Shared(sides, cells, titles, float(budgets.min()), notes)
 
