@@ -15,14 +15,12 @@ from torch import Tensor, nn
 
 import engine
 from engine.attacks.gradient.descent import to_levels
-from engine.display.table import Table
 from engine.evaluate.probe import clock
 from engine.models.modes import resolve_device
 from engine.photos import open_photos
 from engine.pixels import unpack
-from engine.run.record import environment
 
-from .figures import record
+from .measured import keep
 
 Attack = Callable[[Tensor, Tensor], Tensor]
 
@@ -45,7 +43,7 @@ class Counted(nn.Module):
 def peers(model: Counted, name: str, options: dict[str, Any]) -> Iterator[tuple[str, Attack]]:
     steps, device = options["steps"], next(model.parameters()).device
     if name == "pgd":
-        yield "plain loop", lambda images, targets: plain_pgd(model, images, targets, **options)
+        yield "A plain loop", lambda images, targets: plain_pgd(model, images, targets, **options)
     if importlib.util.find_spec("torchattacks"):
         import torchattacks
 
@@ -79,58 +77,62 @@ def cw_options(kappa: float, steps: int) -> dict[str, Any]:
     return {"kappa": kappa, "steps": steps, "searches": 1, "constant": 1.0, "abort_early": False}
 
 
-def speed(classifier: engine.Classifier, images: Tensor, targets: Tensor, ours: list[str]) -> Table:
-    device, rows = images.device, []
-    for name, options in (
-        ("pgd", {"epsilon": 38 / 255, "step_size": 2 / 255, "steps": 50}),
-        ("cw", cw_options(20, 50)),
-    ):
-        rates: dict[str, float] = {}
-        for layout in (torch.contiguous_format, torch.channels_last):
-            model = Counted(classifier, device, layout)
-            for (peer, warm_up), (_, attack) in zip(
-                *(peers(model, name, options | {"steps": n}) for n in (1, 5)), strict=True
-            ):
-                warm_up(images, targets)
-                model.iterations, began = 0, clock(device)
-                attack(images, targets)
-                rates[peer] = max(rates.get(peer, 0), model.iterations / (clock(device) - began))
-        rows += [{"attack": name, "by": peer, "iterations/s": rate} for peer, rate in rates.items()]
+SPEED_OPTIONS = {"pgd": {"epsilon": 38 / 255, "step_size": 2 / 255, "steps": 50}, "cw": cw_options(20, 50)}
+
+
+def peer_rates(classifier: engine.Classifier, name: str, images: Tensor, targets: Tensor) -> dict[str, float]:
+    """Iterations a second."""
+    device = images.device
+    rates: dict[str, float] = {}
+    for layout in (torch.contiguous_format, torch.channels_last):
+        model = Counted(classifier, device, layout)
+        warm_ups, attacks = (peers(model, name, SPEED_OPTIONS[name] | {"steps": n}) for n in (1, 5))
+        for (peer, warm_up), (_, attack) in zip(warm_ups, attacks, strict=True):
+            warm_up(images, targets)
+            model.iterations, began = 0, clock(device)
+            attack(images, targets)
+            rates[peer] = max(rates.get(peer, 0), model.iterations / (clock(device) - began))
+    return rates
+
+
+def run_ours(
+    name: str, route: str, classifier: engine.Classifier, images: Tensor, targets: Tensor, options: dict[str, Any]
+) -> Any:
+    backend, precision = route.split()
+    return getattr(engine, name)(classifier, images, targets=targets, backend=backend, precision=precision, **options)
+
+
+def speed(classifier: engine.Classifier, images: Tensor, targets: Tensor, ours: list[str]) -> None:
+    for name, options in SPEED_OPTIONS.items():
+        best = max(peer_rates(classifier, name, images, targets).values(), default=None)
         for route in ours:
-            backend, precision = route.split()
-            found = getattr(engine, name)(
-                classifier, images, targets=targets, backend=backend, precision=precision, **options
-            )
-            config, seconds = found.config, found.config["timings"]
-            rate = config["iterations"] / seconds["search"]
-            row = {"attack": name, "by": f"ours: {route} ({config['backend']} {config['precision']})"}
-            ratio = f"{rate / max(rates.values()):.2f}×" if rates else ""
-            rows.append(row | {"iterations/s": rate, "to the best peer": ratio, "set-up, s": seconds["setup"]})
-            record(f"{name} {classifier.name}", **rates, **{f"ours: {route}": rate})
-    return Table(f"{classifier.name}, {len(images)} images", rows)
+            config = run_ours(name, route, classifier, images, targets, options).config
+            rate = config["iterations"] / config["timings"]["search"]
+            row = {
+                "Model": classifier.name,
+                "Attack": name.upper(),
+                "Path": f"`{config['backend']} {config['precision']}`",
+            }
+            figures = {"A second": rate, "Best peer": best, "× that": rate / best if best else None}
+            keep("gradient-speed", [row | figures], keys=3, device=images.device)
 
 
-def quality(classifier: engine.Classifier, images: Tensor, targets: Tensor, ours: list[str]) -> Table:
-    model, rows = Counted(classifier, images.device, torch.channels_last), []
+def quality(classifier: engine.Classifier, images: Tensor, targets: Tensor, ours: list[str]) -> None:
+    model = Counted(classifier, images.device, torch.channels_last)
     cases = [
-        ("pgd", f"ε = {e}/255", {"epsilon": e / 255, "step_size": 1 / 255, "steps": n}) for e, n in ((1, 5), (4, 10))
+        ("pgd", f"ε = {e}/255, {n} steps", {"epsilon": e / 255, "step_size": 1 / 255, "steps": n})
+        for e, n in ((1, 5), (4, 10))
     ]
-    for name, setting, options in [*cases, *(("cw", f"κ = {kappa}", cw_options(kappa, 100)) for kappa in (0, 20))]:
-        made = {}
-        for route in ours:
-            backend, precision = route.split()
-            found = getattr(engine, name)(
-                classifier, images, targets=targets, backend=backend, precision=precision, **options
-            )
-            made[f"ours: {found.config['backend']} {found.config['precision']}"] = found.images.to(images.device)
-        made |= {peer: to_levels(attack(images, targets).detach()) for peer, attack in peers(model, name, options)}
-        own = next(iter(made.values())) - images
-        for by, result in made.items():
-            success, change = classifier(result).argmax(1) == targets, result - images
-            l2, our_l2 = (f"{part[success].flatten(1).norm(dim=1).mean():.3f}" for part in (change, own))
-            row = {"attack": f"{name}, {setting}", "by": by, "successes": int(success.sum()), "their mean L2": l2}
-            rows.append(row | {"ours on the same": our_l2, "L∞ in levels": round(255 * float(change.abs().max()))})
-    return Table(f"{classifier.name}, {len(images)} images", rows)
+    cases += [("cw", f"κ = {kappa}, 100 steps", cw_options(kappa, 100)) for kappa in (0, 20)]
+    for name, setting, options in cases:
+        own = run_ours(name, ours[0], classifier, images, targets, options).images.to(images.device)
+        row = {"Attack": f"{name.upper()}, {setting}", "Ours": int((classifier(own).argmax(1) == targets).sum())}
+        for peer, attack in peers(model, name, options):
+            theirs = to_levels(attack(images, targets).detach())
+            success = classifier(theirs).argmax(1) == targets
+            l2, our_l2 = ((made - images)[success].flatten(1).norm(dim=1).mean() for made in (theirs, own))
+            row[peer] = f"{int(success.sum())} ({l2:.2f}, {our_l2:.2f})"
+        keep("gradient-quality", [row], device=images.device)
 
 
 def main() -> None:
@@ -149,10 +151,8 @@ def main() -> None:
         images = unpack(photos.read(torch.randperm(photos.count or 0)[: given.images].tolist()).images)
     shift = torch.randint(1, classifier.num_classes, (len(images),))
     targets = (classifier(images).argmax(1) + shift) % classifier.num_classes
-    print(environment(device)["hardware"])
-    print(
-        (speed if given.measure == "speed" else quality)(classifier, images.to(device), targets.to(device), given.ours)
-    )
+    measure = speed if given.measure == "speed" else quality
+    measure(classifier, images.to(device), targets.to(device), given.ours)
 
 
 if __name__ == "__main__":

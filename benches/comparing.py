@@ -3,9 +3,6 @@
 import argparse
 import dataclasses
 import math
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy import stats
-from tabulate import tabulate
 
 import engine
 from engine.results.files import RESULT_FILE
@@ -22,12 +18,13 @@ from engine.store import write_store
 from engine.studies.compare import intervals
 from engine.studies.compare.intervals import Cells
 
+from .measured import keep
+from .studies import keep_timing
+
 Spreads = tuple[float, float, float]  # of the log-cost: by target, by seed and by climb
 
 _BUDGET = 2.0
 _SHIFT = 0.2  # of the first model's log-cost
-# getrusage would give a child its parent's peak.
-_COMMAND = "from engine.cli import program; assert not program(); print(open('/proc/self/status').read())"
 _NAMES = ("share", "median", "mean", "share gap", "median gap", "mean gap", "itself differs")
 
 
@@ -88,11 +85,8 @@ def speed(seed_counts: list[int]) -> None:
                     write_store(file, "result", *result._contents())
             began = time.perf_counter()
             engine.compare(folders)
-            between = time.perf_counter()
-            command = [sys.executable, "-c", _COMMAND, "compare", *map(str, folders), "--out", f"{scratch}/out"]
-            peak = int(re.findall(r"VmHWM:\s*(\d+)", subprocess.check_output(command, text=True))[0]) / 1e6
-            seconds = f"{between - began:.1f} s in Python, and {time.perf_counter() - between:.1f} s as a command"
-            print(f"2 models × {count} seeds × 1,000 classes: {seconds}, which peaks at {peak:.2f} GB", flush=True)
+            seconds = time.perf_counter() - began
+            keep_timing(f"`compare`, 2 models × {count} seeds", seconds, "compare", *folders, "--out", f"{scratch}/out")
 
 
 def main() -> None:
@@ -103,11 +97,13 @@ def main() -> None:
     )
     given = parser.parse_args()
     if given.what == "speed":
-        return speed(given.seeds)
-    sizes = [(10, 5), (100, 5), (1000, 5), (100, 3)]
-    cases = [(*size, spreads) for size in sizes for spreads in ((0.5, 0.1, 0.4), (0.5, 0.0, 0.4))]
-    rows = [{"targets": t, "seeds": s, "by seed": own[1]} | coverage(t, s, own, 3000, seed=1) for t, s, own in cases]
-    return print(tabulate(rows, "keys", floatfmt=".3f"))
+        speed(given.seeds)
+        return
+    for targets, seeds in ((1000, 5), (100, 5), (100, 3), (10, 5)):
+        found = [coverage(targets, seeds, (0.5, by_seed, 0.4), 3000, seed=1) for by_seed in (0.1, 0.0)]
+        covered = [100 * case[name] for case in found for name in _NAMES[:-1]]
+        row = {"Targets × seeds": f"{targets:,} × {seeds}", "Least coverage, %": min(covered), "Most, %": max(covered)}
+        keep("coverage", [row | {"A model differs from itself, at most, %": max(100 * c[_NAMES[-1]] for c in found)}])
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Defended(nn.Module):
 
 
 def _behind(name: str, defence: Callable[[Tensor], Tensor], side: int = 224) -> Classifier:
-    return Classifier(Defended(defence, Classifier(NETWORK)).eval(), (3, side, side), name=name)
+    return Classifier(Defended(defence, Classifier(NETWORK)).eval(), (3, side, side), name=f"ResNet-50, {name}")
 
 
 def plain() -> Classifier:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tabulate import tabulate
 from torch import Tensor, nn
 
 import engine
+from engine.models.modes import resolve_device
 from engine.photos.given import open_given, read_all
 
-from .figures import record
+from .measured import keep
 
 Attack = Callable[[nn.Module, Tensor, Tensor, int], Any]
 
@@ -126,14 +126,15 @@ def others(classifier: engine.Classifier, images: Tensor, labels: Tensor, given:
         theirs, seconds = timed(ATTACKS[name], both, images, labels, given.queries)
         ours, fast_seconds = timed(ATTACKS[name], fast, images, labels, given.queries)
         shadowing = (seconds - both.seconds[1]) / (seconds - both.seconds[0])
+        fooled = [int((classifier(x).argmax(1) != labels).sum()) for x in (theirs, ours)]
         row = {
-            "attack": name, "images scored": both.plain.images_scored,
-            "plain /s": both.plain.images_scored / (seconds - both.seconds[1]),
-            "× plain, call by call": shadowing, "× plain, run by run": (seconds - both.seconds[1]) / fast_seconds,
-            "incremental": both.fast.incremental_share, "largest error": both.error,
-            "fooled: plain, fast": [int((classifier(x).argmax(1) != labels).sum()) for x in (theirs, ours)],
+            "Model": classifier.name, "Attack": name, "Images scored": both.plain.images_scored,
+            "Plain, a second": both.plain.images_scored / (seconds - both.seconds[1]),
+            "× by call": shadowing, "× by run": (seconds - both.seconds[1]) / fast_seconds,
+            "Incremental, %": 100 * both.fast.incremental_share, "Largest error in a logit": both.error,
+            "Fooled, plain and fast": "{} and {} of {}".format(*fooled, len(labels)),
         }  # fmt: skip
-        print(tabulate([row], "keys", floatfmt=".3g"), flush=True)
+        keep("incremental", [row], keys=2)
 
 
 def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
@@ -141,16 +142,17 @@ def own(classifier: engine.Classifier, given: argparse.Namespace) -> None:
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "own_attack.py"))["spoof"]
     targets = torch.arange(given.count) * 37 % classifier.num_classes
     runs: dict[str, Callable[[], object]] = {
-        "Scorer": lambda: example(classifier, targets, given.queries),
-        "engine.spoof": lambda: engine.spoof(classifier, given.queries, targets=targets),
-        "engine.spoof in fp32": lambda: engine.spoof(classifier, given.queries, targets=targets, precision="fp32"),
+        "`Scorer`": lambda: example(classifier, targets, given.queries),
+        "`engine.spoof` in fp32": lambda: engine.spoof(classifier, given.queries, targets=targets, precision="fp32"),
+        "`engine.spoof`": lambda: engine.spoof(classifier, given.queries, targets=targets),
     }
-    for name, run in [*runs.items()] * given.rounds:
-        began = time.perf_counter()
-        run()
-        rate = given.count * given.queries / (time.perf_counter() - began)
-        record(f"{given.model}, {name}", queries_per_second=rate)
-        print(f"{name}: {rate:.1f} queries/s", flush=True)
+    for turn in range(1, given.rounds + 1):
+        row = {"Model": classifier.name, "Targets × steps": f"{given.count} × {given.queries}", "Round": turn}
+        for name, run in runs.items():
+            began = time.perf_counter()
+            run()
+            row[name] = given.count * given.queries / (time.perf_counter() - began)
+        keep("scorer", [row], keys=3, device=resolve_device(None))
 
 
 def sparse(classifier: engine.Classifier, images: Tensor, labels: Tensor, given: argparse.Namespace) -> None:

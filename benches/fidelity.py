@@ -28,6 +28,7 @@ from engine.kernels.climb.swap import swap_
 from engine.models.modes import arithmetic, isolated, resolve_device
 
 from .files import exported
+from .measured import keep
 
 TARGETS = (84, 327, 489, 640)
 _NEAR_TIE = 3e-5  # in log-odds; fp32 errs by about 1e-6
@@ -125,10 +126,16 @@ def main() -> None:
     if given.measure == "sifting":
         compare_sifting(classifier, given.steps or 1500)
         return
+
+    def show(measure: str, value: str) -> None:
+        model = classifier.name + (", as an ONNX file" if given.as_file else "")
+        row = {"Model": model, "Path": f"`{' '.join(route)}`", "Measure": measure, "Value": value}
+        keep("fidelity", [row], keys=3, device=device)
+
     with isolated(), arithmetic(device), tempfile.TemporaryDirectory() as scratch:
         if given.measure == "drift":
             drifts = list(slice_drifts(classifier, device, route, given.steps or 50_000))
-            print(f"{given.model}: the largest gap over {len(drifts)} slices is {max(drifts):.2g}")
+            show(f"Drift over {len(drifts)} slices", f"{max(drifts):.2g}")
             return
         file = exported(classifier, Path(scratch)) if given.as_file else None
         late = given.steps or 1500
@@ -137,9 +144,7 @@ def main() -> None:
             lost = measure_lost_gain(
                 classifier, device, route, result.images_at(step), given.proposals // 2, given.sieve, file
             )
-            print(
-                f"{given.model}: lost gain {lost:.5%} over {given.proposals // 2} proposals at step {step}", flush=True
-            )
+            show(f"Lost gain at step {step:,}", f"{lost:.5%}")
 
 
 if __name__ == "__main__":

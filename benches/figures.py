@@ -1,4 +1,4 @@
-"""Keep each figure as it comes, in the JSON file that $FIGURES names."""
+"""Keep each figure of `make gpu-check` as it comes, in the JSON file that $FIGURES names."""
 
 import json
 import os

@@ -179,7 +179,7 @@ def main() -> int:
         return 1
     out = Path(os.environ.get("OUT", ROOT / "runs" / "gpu-check")).absolute()
     out.mkdir(parents=True, exist_ok=True)
-    os.environ |= {"HF_HUB_OFFLINE": "1", "FIGURES": str(out / "figures.json")}
+    os.environ |= {"HF_HUB_OFFLINE": "1", "OUT": str(out), "FIGURES": str(out / "figures.json")}
     os.environ["PATH"] += f"{os.pathsep}{Path(os.environ.get('CUDA_HOME', '/usr/local/cuda'), 'bin')}"
     record("machine", card=torch.cuda.get_device_name(), torch=torch.__version__)
     log = out / "checks.log"

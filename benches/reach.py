@@ -1,13 +1,11 @@
 """`auto` beside bare ONNX Runtime, on many models, as modules and as ONNX files.
 
-python -m benches.reach --timm 20          architectures drawn at random
-python -m benches.reach MODEL... --command  also through `spoof run`
+python -m benches.reach MODEL...
+python -m benches.reach --timm 20   architectures drawn at random
 """
 
 import argparse
-import json
 import random
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +27,7 @@ from engine.studies.bench import time_passes, window_rates
 from engine.studies.peers import passes_of
 
 from .files import exported
+from .measured import Row, keep
 
 _TARGETS = 16
 _JOB_SECONDS = 150  # on the bare model: long enough for `auto` to look for fast paths, and too short to compile for
@@ -71,7 +70,8 @@ def bare_rate(file: engine.Classifier, seconds: float) -> float:
         return time_passes(passes[best], best, seconds, CPU)["rate"]
 
 
-def through_python(classifier: engine.Classifier, steps: int, given: argparse.Namespace) -> dict[str, Any]:
+def through_python(classifier: engine.Classifier, steps: int, given: argparse.Namespace) -> tuple[float, str]:
+    """Queries a second, and the back end."""
     marks: list[Metrics] = []
 
     def mark(metrics: Metrics) -> bool:
@@ -83,36 +83,28 @@ def through_python(classifier: engine.Classifier, steps: int, given: argparse.Na
         classifier, steps, targets=range(_TARGETS), init=given.init, device=CPU, callback=mark, callback_every=0
     ).config
     rate = window_rates([(metrics["seconds"], metrics["queries"]) for metrics in marks[:-1]])["rate"]
-    return {"rate": rate, "path": config["backend"], "reason": config["backend_reason"]}
+    return rate, config["backend"]
 
 
-def through_the_command(model: list[str], steps: int, folder: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "engine", "run", *model, "-T", str(steps), "--targets", f"0-{_TARGETS - 1}"]
-    subprocess.run([*command, "--device", "cpu", "--out", folder, "--overwrite"], check=True, capture_output=True)
-    config = engine.Result.load(folder).config
-    return {"rate": steps * _TARGETS / config["timings"]["search"], "path": config["backend"]}
-
-
-def measure(classifier: engine.Classifier, name: str | None, given: argparse.Namespace) -> dict[str, Any]:
+def measure(classifier: engine.Classifier, given: argparse.Namespace) -> Row:
+    row: Row = {"Model": classifier.name}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             file = exported(classifier, Path(scratch))
         except torch.onnx.OnnxExporterError:  # as for a median
-            steps = round(_JOB_SECONDS * 25 / _TARGETS)
-            return {"module": through_python(classifier, steps, given)}
-        row: dict[str, Any] = {"bare": bare_rate(file, given.seconds)}
-        steps = round(_JOB_SECONDS * row["bare"] / _TARGETS)
-        row["module"] = through_python(classifier, steps, given)
-        if given.files:
-            row["file"] = through_python(file, steps, given)
-        row["bare again"] = bare_rate(file, given.seconds)  # how much the machine's pace drifted
-        if given.command and name:
-            row["module, command"] = through_the_command([name], steps // 8, Path(scratch, "run"))
-        if given.command and given.files:
-            scaling = [f"--{key}={','.join(map(str, getattr(file, key)))}" for key in ("mean", "std") if file.mean]
-            model = [str(Path(scratch, "model.onnx")), *scaling]
-            row["file, command"] = through_the_command(model, steps // 8, Path(scratch, "run"))
-    return row
+            return row | {"Module": through_python(classifier, round(_JOB_SECONDS * 25 / _TARGETS), given)[0]}
+        before = bare_rate(file, given.seconds)
+        steps = round(_JOB_SECONDS * before / _TARGETS)
+        rate, backend = through_python(classifier, steps, given)
+        of_file = through_python(file, steps, given)[0] if given.files else None
+        bare = (before + bare_rate(file, given.seconds)) / 2  # the machine's pace drifts
+    return row | {"Back end": backend, "Bare ONNX Runtime": bare, "Module": rate, "ONNX file": of_file}
+
+
+def as_ratios(row: Row) -> Row:
+    rates = {name: row.pop(name, None) for name in ("Module", "ONNX file")}
+    bare = row.get("Bare ONNX Runtime")
+    return row | {f"{name}, × that": rate / bare for name, rate in rates.items() if rate and bare}
 
 
 def main() -> None:
@@ -124,17 +116,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--init", default="black", help="in Python; on black, a median filter absorbs every change")
     parser.add_argument("--files", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--command", action="store_true")
     given = parser.parse_args()
-    named = ((engine.Classifier(name), name) for name in given.models)
-    drawn = ((classifier, None) for classifier in islice(drawn_architectures(given.seed), given.skip, given.timm))
-    for models in (named, drawn):
-        for classifier, name in models:
-            try:
-                row = measure(classifier, name, given)
-            except Exception as error:  # one model's failure must not cost the others
-                row = {"failed": cause_of(error)}
-            print(json.dumps({"model": classifier.name} | row), flush=True)
+    for name in given.models:
+        keep("models", [measure(engine.Classifier(name), given)])
+    for classifier in islice(drawn_architectures(given.seed), given.skip, given.timm):
+        try:
+            keep("architectures", [as_ratios(measure(classifier, given))])
+        except Exception as error:  # one model's failure must not cost the others
+            print(f"{classifier.name} failed: {cause_of(error)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import time
 
 import engine
 
+from .measured import keep
+
 _MEASURED = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
@@ -26,7 +28,7 @@ def timed_command(arguments: list[str], environment: dict[str, str] | None = Non
 
 
 def command(model: str, steps: int, targets: int, backend: str = "auto", workers: int = 0) -> float:
-    """Print the figures of one `spoof run`, and return its queries a second. Workers get a thread each."""
+    """Keep the figures of one `spoof run`, and return its queries a second. Workers get a thread each."""
     launcher, environment = [], dict(os.environ)
     if workers:
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", "--rdzv-backend=c10d"]
@@ -37,12 +39,8 @@ def command(model: str, steps: int, targets: int, backend: str = "auto", workers
         whole, peak = timed_command([*launcher, "-m", "engine", "run", model, *options], environment)
         config = engine.Result.load(folder).config
     search: float = config["timings"]["search"]
-    print(
-        f"{model}, {config['backend']}, T {steps:,}, {targets} targets, {config['workers']} workers: "
-        f"search {search:.1f} s, {steps * targets / search:,.0f} queries/s; "
-        f"command {whole:.1f} s, peak {peak / 1e9:.2f} GB",
-        flush=True,
-    )
+    row = {"Model": model, "Back end": config["backend"], "T": steps, "Targets": targets, "Workers": workers or None}
+    keep("growth", [row | {"Search, s": search, "Command, s": whole, "Peak GB": peak / 1e9}], keys=len(row))
     return steps * targets / search
 
 
@@ -56,14 +54,6 @@ def growth() -> None:
 def memory() -> None:
     for backend, steps in (("onnx", 1), ("delta", 2)):
         command(RESNET50, steps, 1000, backend)
-
-
-def models() -> None:
-    for model, steps, targets in (
-        (RESNET50, 150, 16), ("alexnet:random", 200, 128),
-        ("timm/vgg16.tv_in1k", 300, 22), ("timm/densenet121.tv_in1k", 150, 16),
-    ):  # fmt: skip
-        command(model, steps, targets)
 
 
 def workers() -> None:
@@ -85,7 +75,7 @@ def supervision() -> None:
     print(f"search, best of three: {min(plain):.2f} s plain, {min(watched):.2f} s with checkpoints and a callback")
 
 
-PARTS = {part.__name__: part for part in (growth, memory, models, workers, supervision)}
+PARTS = {part.__name__: part for part in (growth, memory, workers, supervision)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

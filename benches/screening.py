@@ -18,7 +18,7 @@ from engine.kernels.pixel import log_odds
 from engine.run.options import Metrics
 from engine.studies.bench import Setup, bench
 
-from .figures import record
+from .measured import keep
 from .replay import missed_gain
 from .trace import Trace, load_trace, trace_of
 
@@ -92,18 +92,23 @@ def main() -> None:
     bare.append(onnx_rate(given.model, given.seconds))
 
     rate = int(screened.queries.sum()) / screened.config["timings"]["search"]
-    figures = {"screened": rate, "exact": statistics.harmonic_mean(windows), "onnx": statistics.harmonic_mean(bare)}
-    print(tabulate([(row, own, rate / own) for row, own in figures.items()], ["", "a second", "screened is × this"]))
     late = [mark for mark in marks[:-1] if 2 * mark["queries"] >= marks[-1]["queries"]]
     print(f"second half: {rate_between(late[0], late[-1]):.1f}")
     print("exact windows:", *(f"{own:.1f}" for own in windows), "ONNX Runtime:", *(f"{own:.1f}" for own in bare))
-    record(given.model, **figures, screening=screened.config["screening"])
+    audit = screened.config["screening"]
+    row = {"Model": classifier.name, "Targets × T": f"{len(targets)} × {given.T:,}", "A second": rate}
+    row["× exact"] = rate / statistics.harmonic_mean(windows)
+    row["× ONNX Runtime"] = rate / statistics.harmonic_mean(bare)
+    row["Passed, %"] = 100 * audit["passed"]
+    missed, low, high = (100 * share for share in (audit["missed_gain"], *audit["missed_gain_interval"]))
+    row["Missed gain, as reported, %"] = f"{missed:.1f} ({low:.1f} to {high:.1f})"
     if exact:
         ours, theirs = gains(trace_of(screened), given.T, classifier), gains(exact, given.T, classifier)
         print(
             tabulate(zip(targets, theirs, ours, ours / theirs, strict=True), ["target", "exact", "screened", "ratio"])
         )
-        print(f"gain: {ours.sum() / theirs.sum():.1%} of the exact climbs'")
+        row["Gain, % of the exact climbs'"] = float(100 * ours.sum() / theirs.sum())
+    keep("screening", [row])
     if given.replay:
         print(f"missed gain on replay: {missed_gain(screened, classifier, range(len(targets)), range(given.T)):.2%}")
 

@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import random
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,23 +14,31 @@ from PIL import Image
 import engine
 from engine.pixels import to_picture
 
+from .measured import keep
 from .scaling import RESNET18, timed_command
 
 
-def show(what: str, *arguments: object) -> None:
+def keep_timing(job: str, in_python: float, *arguments: object) -> None:
+    """Time the same job as a command."""
     seconds, peak = timed_command(["-m", "engine", *map(str, arguments)])
-    print(f"{what}: {seconds:.1f} s, peak {peak / 1e9:.2f} GB", flush=True)
+    keep("studies", [{"Job": job, "Python, s": in_python, "Command, s": seconds, "Its peak GB": peak / 1e9}])
+
+
+def seconds_of(function: Callable[..., object], *arguments: object, **options: object) -> float:
+    began = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - began
 
 
 def report(folder: Path) -> None:
     """Runs of 1,000 classes, each of another setting, so that each adds to every part of the page."""
-    result = engine.spoof(RESNET18, 20, backend="delta")
+    result = engine.spoof(RESNET18, 3, backend="delta")
     for number in range(20):
-        config = result.config | {"id": str(number), "T": 20 + number}
+        config = result.config | {"id": str(number), "T": 3 + number}
         dataclasses.replace(result, config=config).save(folder / str(number))
-    for count in (1, 2, 20):
-        page = folder / "report.html"
-        show(f"{count} runs", "report", *(folder / str(number) for number in range(count)), "--out", page)
+    for count in (2, 20):
+        runs, page = [folder / str(number) for number in range(count)], folder / "report.html"
+        keep_timing(f"`report`, {count} runs", seconds_of(engine.report, runs, page), "report", *runs, "--out", page)
         print(f"  the page has {page.stat().st_size / 1e6:.1f} MB")
 
 
@@ -47,11 +57,13 @@ def write_digits(folder: Path, count: int) -> Path:
 
 
 def transfer(folder: Path) -> None:
-    for count in (500, 5_000, 50_000):
+    for count in (500, 5_000):
         photos, out = write_digits(folder / str(count), count), folder / f"study-{count}"
         attack = ("--attacks", "pgd", "--pgd-steps", 5, "--pgd-epsilon", 0.5, "--backend", "eager")
-        show(f"{count:,} photographs", "transfer", photos, "--models", "lenet", "lenet", *attack, "--out", out)
-        print(f"  {len(engine.Transfer.load(out).records['events']):,} transfers")
+        pgd = {"steps": 5, "epsilon": 0.5}
+        seconds = seconds_of(engine.transfer, photos, ["lenet", "lenet"], attacks="pgd", pgd=pgd, backend="eager")
+        job = f"`transfer`, two LeNets, {count:,} photographs"
+        keep_timing(job, seconds, "transfer", photos, "--models", "lenet", "lenet", *attack, "--out", out)
 
 
 def retrain(folder: Path) -> None:
@@ -59,7 +71,8 @@ def retrain(folder: Path) -> None:
     for count in (5_000, 50_000):
         natural = write_digits(folder / str(count), count)
         options = ("--natural", natural, "--fooling", folder / "run", "--out", folder / f"model-{count}")
-        show(f"{count:,} natural images", "retrain", "lenet", *options)
+        seconds = seconds_of(engine.retrain, "lenet", folder / "run", natural)
+        keep_timing(f"`retrain`, LeNet, {count:,} natural images", seconds, "retrain", "lenet", *options)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ NEVER_MOVED = (
 
 
 def never_moved(accepted: Tensor, queries: Tensor, config: dict[str, Any]) -> Tensor:
-    return (accepted <= _BY_ROUNDING) & (queries >= _ENOUGH_TO_MOVE) & (config["attack"] == "spoof")
+    is_climb: bool = config["attack"] == "spoof"
+    return (accepted <= _BY_ROUNDING) & (queries >= _ENOUGH_TO_MOVE) & is_climb
 
 
 def rows_of(columns: Columns) -> list[Row]:

@@ -112,7 +112,7 @@ def _plain_refusal(job: Job, precision: str) -> str | None:
 
 def _too_little_work(worth: dict[str, float], job: Job, rates: Rates) -> str | None:
     # A depthwise network has few multiply-adds for its time, which goes on moving its maps.
-    cost = max(job.model.multiply_adds, 5_000 * math.prod(job.model.classifier.input_shape))
+    cost = max(job.model.multiply_adds, 8_000 * math.prod(job.model.classifier.input_shape))
     return TOO_DEAR if cost * job.queries < worth[job.device.type] else None
 
 
