@@ -1,4 +1,4 @@
-"""Make the tables of the README and the docs, and the README's chart, from data/: make figures"""
+"""Make the docs' tables, and the README's chart, from data/: make figures"""
 
 import io
 import re
